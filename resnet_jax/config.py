@@ -1,0 +1,184 @@
+"""The settings of a run: frozen dataclasses, and the checks that they must pass."""
+
+import dataclasses
+import difflib
+import math
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from resnet_jax.errors import InputError
+
+DEMO_DATA = "generated:shapes"
+"""The value of `data.path` that stands for the generated demo set."""
+
+
+def _number(default: Any, low: float, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"] = "resnet50"
+    stem: Literal["imagenet", "small"] = "imagenet"
+    width: int = _number(64, 1, 1024)
+    """Channels of the stem and of the first stage's 3x3 convolutions."""
+    kernels: Literal["auto", "xla", "reference"] = "auto"
+    num_classes: int | None = _number(None, 2, 1_000_000)
+    """Taken from the data. When set, the data must agree."""
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | None = None
+    image_size: int = _number(224, 8, 4096)
+    crop: Literal["none", "resized"] = "none"
+    """Training sees the centre square of each image, or a random resized crop."""
+    flip: bool = True
+    workers: int = _number(0, 0, 1024)
+    """Decoding threads; 0 follows the CPUs that the process may use."""
+    cache: Literal["auto", "off"] = "auto"
+    synthetic_classes: int = _number(1000, 2, 1_000_000)
+    """The class count of a benchmark that is given no data."""
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["sgd", "adamw"] = "sgd"
+    lr: float = _number(0.1, 0)
+    """The peak rate, reached at the end of the warm-up."""
+    momentum: float = _number(0.9, 0, 0.9999)
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: float = _number(1e-4, 0)
+    decay_norms_and_biases: bool = False
+    warmup_epochs: float = _number(5.0, 0)
+
+
+@dataclass(frozen=True)
+class EarlyStoppingConfig:
+    patience: int = _number(0, 0)
+    """Epochs without a better validation top-1 after which the run ends; 0 turns it off."""
+    min_delta: float = _number(0.0, 0, 100)
+    """The gain, in percentage points, that counts as better."""
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str = "run"
+    """Names the default work folder. A recipe is named after its file."""
+    workdir: str | None = None
+    seed: int = _number(0, 0, 2**32 - 1)
+    precision: Literal["tf32", "bf16", "fp16", "fp32"] = "tf32"
+    batch_size: int = _number(256, 1, 1_048_576)
+    """Images a step, over all devices."""
+    epochs: int = _number(90, 1, 100_000)
+    label_smoothing: float = _number(0.0, 0, 1)
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
+
+
+def settings(config: Config) -> dict[str, Any]:
+    """Every setting under its dotted key."""
+    return {key: value for key, _, value in _leaves(config)}
+
+
+def check(config: Config) -> None:
+    """Raise `InputError` for the first setting of the wrong type or out of range."""
+    for key, spec, value in _leaves(config):
+        if not _has_type(value, spec.type):
+            raise InputError(_wrong_type(key, spec.type, value))
+        low, high = spec.metadata.get("range", (None, None))
+        if low is not None and value is not None and not low <= value <= high:
+            allowed = f"{low} or more" if high == math.inf else f"between {low:,} and {high:,}"
+            raise InputError(f"{key} is {value}, but must be {allowed}.")
+        if value == "":
+            raise InputError(f"{key} is empty. Give it a value, or leave it out.")
+
+
+def override(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`config` with other values under the dotted keys. Text is read as the setting's type."""
+    types_ = {key: spec.type for key, spec, _ in _leaves(config)}
+    for key, value in changes.items():
+        if key not in types_:
+            raise InputError(unknown_key_message(key))
+        if isinstance(value, str):
+            value = _parse(key, types_[key], value)
+        config = _replace(config, key.split("."), value)
+    return config
+
+
+def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
+    for spec in dataclasses.fields(node):
+        value = getattr(node, spec.name)
+        if not (isinstance(spec.type, type) and dataclasses.is_dataclass(spec.type)):
+            yield prefix + spec.name, spec, value
+        elif isinstance(value, spec.type):
+            yield from _leaves(value, f"{prefix}{spec.name}.")
+        else:
+            raise InputError(f"{spec.name} must be a {spec.type.__name__}, not {value!r}.")
+
+
+def _replace(node: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    return dataclasses.replace(
+        node, **{name: _replace(getattr(node, name), rest, value) if rest else value}
+    )
+
+
+def _without_none(kind: Any) -> tuple[Any, bool]:
+    if isinstance(kind, types.UnionType):
+        return typing.get_args(kind)[0], True
+    return kind, False
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    kind, optional = _without_none(kind)
+    if value is None:
+        return optional
+    if typing.get_origin(kind) is Literal:
+        return value in typing.get_args(kind)
+    if isinstance(value, bool):
+        return kind is bool
+    if kind is float:
+        return isinstance(value, int | float) and abs(value) < 1e300  # not NaN or infinite
+    return isinstance(value, kind)
+
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def _parse(key: str, annotation: Any, text: str) -> Any:
+    kind, optional = _without_none(annotation)
+    word = text.strip().lower()
+    if optional and word == "none" and kind is not str:
+        return None
+    try:
+        if kind is bool:
+            return _BOOLEANS[word]
+        if kind in (int, float):
+            return kind(word)
+    except (KeyError, ValueError):
+        raise InputError(_wrong_type(key, annotation, text)) from None
+    return text if kind is str else word
+
+
+def _wrong_type(key: str, annotation: Any, value: Any) -> str:
+    kind, _ = _without_none(annotation)
+    names = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+    wanted = names.get(kind) or "one of " + ", ".join(typing.get_args(kind))
+    return f"{key} is {value!r}, but must be {wanted}."
+
+
+def unknown_key_message(key: str) -> str:
+    known = list(settings(Config()))
+    if members := [name for name in known if name.startswith(f"{key}.")]:
+        return f"{key} is a group of settings. Set one of {', '.join(members)}."
+    last = key.rpartition(".")[2].replace("learning_rate", "lr")
+    nearest = [name for name in known if name.rpartition(".")[2] == last]
+    nearest = difflib.get_close_matches(key, nearest or known, n=1, cutoff=0)
+    return f"There is no setting {key!r}. Did you mean {nearest[0]}?"

@@ -1,0 +1,58 @@
+"""Recipes: Python files with a `get_config()`, found by path or by name."""
+
+import dataclasses
+import os
+import re
+import runpy
+import traceback
+from pathlib import Path
+
+from resnet_jax.config import Config, check, unknown_key_message
+from resnet_jax.errors import InputError
+
+
+def recipe_folder() -> Path:
+    """`configs/` of a checkout, which a wheel carries inside the package."""
+    package = Path(__file__).parent
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in recipe_folder().glob("*.py"))
+
+
+def load_recipe(file_or_name: str | os.PathLike[str]) -> Config:
+    """Run a recipe and check its config. Unless the recipe names it, it takes the file's name."""
+    path = _find(Path(file_or_name).expanduser())
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except Exception as error:
+        raise InputError(_describe(path, error)) from None
+    if not isinstance(config, Config):
+        raise InputError(f"{path} must define get_config(), which returns a Config.")
+    try:
+        check(config)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return dataclasses.replace(config, name=path.stem) if config.name == Config.name else config
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path
+    # `configs/tiny.py`, as the docs write it, also works away from a checkout.
+    if path.parent in (Path(), Path("configs")) and path.name.removesuffix(".py") in recipe_names():
+        return recipe_folder() / f"{path.stem}.py"
+    raise InputError(
+        f"There is no recipe {path}. Give a Python file, or one of {', '.join(recipe_names())}."
+    )
+
+
+def _describe(path: Path, error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    where = f"{path}, line {lines[-1]}" if lines else str(path)
+    if unknown := re.search(r"Config.__init__.*unexpected keyword argument '(\w+)'", str(error)):
+        return f"{where}: {unknown_key_message(unknown[1])}"
+    return f"{where}: {type(error).__name__}: {error}"
