@@ -1,0 +1,5 @@
+"""Faults in a user's data."""
+
+
+class DataError(ValueError):
+    """The message names the file or folder, and says what to do."""

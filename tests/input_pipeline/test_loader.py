@@ -1,0 +1,132 @@
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from input_pipeline import decode_image, demo, resources
+from input_pipeline.index import Files
+from input_pipeline.layouts import open_dataset
+from input_pipeline.loader import PADDING, Loader, LoaderSettings
+from input_pipeline.randomness import Stream, _mix, uniform
+from tests.datasets import write
+
+
+def loader_of(root, batch_size=8, **settings):
+    return Loader(open_dataset(root), LoaderSettings(batch_size, 16, **settings))
+
+
+def identify(root, split):
+    """From an image's bytes, plain or mirrored, to `(file, label, flipped)`."""
+    known = {}
+    for path in root.glob(f"{split}/*/*.png"):
+        image, label = np.asarray(Image.open(path)), "abc".index(path.parent.name[0])
+        known |= {image.tobytes(): (path, label, 0), image[:, ::-1].tobytes(): (path, label, 1)}
+    return known
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_epoch_shows_each_image_once_with_its_label(small_set, seed):
+    batch_size, known = random.Random(seed).randint(1, 42), identify(small_set, "train")
+    loader, steps = loader_of(small_set, batch_size, seed=seed), 42 // batch_size
+    epochs = []
+    for epoch in range(4):
+        with loader.train_batches(epoch * steps, (epoch + 1) * steps) as batches:
+            rows = [
+                (known[i.tobytes()], label) for b in batches for i, label in zip(*b, strict=True)
+            ]
+        assert len({path for (path, _, _), _ in rows}) == len(rows) == steps * batch_size
+        assert all(truth == label for (_, truth, _), label in rows)
+        epochs.append([(path, flipped) for (path, _, flipped), _ in rows])
+    assert [path for path, _ in epochs[0]] != [path for path, _ in epochs[1]]
+    assert 0.3 < np.mean([flipped for epoch in epochs for _, flipped in epoch]) < 0.7
+
+
+@pytest.mark.parametrize("batch_size", [1, 4, 5, 15, 16])
+def test_validation_shows_each_image_once_unflipped(small_set, batch_size):
+    known = identify(small_set, "val")
+    with loader_of(small_set, batch_size).val_batches() as batches:
+        rows = [
+            (i, label) for b in batches for i, label in zip(*b, strict=True) if label != PADDING
+        ]
+    expected = sorted(entry for entry in known.values() if not entry[2])
+    assert [known[image.tobytes()] for image, _ in rows] == expected
+    assert [label for _, label in rows] == [label for _, label, _ in expected]
+
+
+@pytest.mark.parametrize("crop", ["none", "resized"])
+def test_a_batch_depends_on_seed_and_step_alone(small_set, crop):
+    with loader_of(small_set, crop=crop, workers=4).train_batches(0, 12) as batches:
+        expected = list(batches)[7:]
+    with loader_of(small_set, crop=crop, workers=1, cache=False).train_batches(7, 12) as batches:
+        np.testing.assert_equal(list(batches), expected)
+    assert (
+        loader_of(small_set, crop=crop, seed=1).train_batch(7).images != expected[0].images
+    ).any()
+
+
+@pytest.mark.parametrize(("memory", "reads"), [(2**30, 42), (1000, 126)])
+def test_a_set_that_fits_in_memory_is_decoded_once(small_set, monkeypatch, memory, reads):
+    read, calls = Files.read, []
+    monkeypatch.setattr(Files, "read", lambda *args: calls.append(args) or read(*args))
+    monkeypatch.setattr("input_pipeline.loader.usable_memory_bytes", lambda: memory)
+    loader = loader_of(small_set, batch_size=7)
+    for step in range(18):
+        loader.train_batch(step)
+    assert len(calls) == reads
+
+
+def test_real_files_decode_as_in_pillow_greyscale_included(tiny_imagenet_20):
+    modes = set()
+    for path in (tiny_imagenet_20 / "val" / "images").iterdir():
+        with Image.open(path) as image:
+            modes.add(image.mode)
+            np.testing.assert_array_equal(decode_image(path.read_bytes()), image.convert("RGB"))
+    assert modes == {"L", "RGB"}
+
+
+def test_random_numbers_are_splitmix64_and_uniform():
+    assert _mix(np.zeros(1, np.uint64))[0] == 0xE220A8397B1DCDAF  # its published first output
+    draws = uniform(3, Stream.CROP, np.arange(20_000), 3)
+    assert np.abs(np.histogram(draws, 10, (0, 1))[0] / 6000 - 1).max() < 0.05
+    others = [draws[:-1], uniform(4, Stream.CROP, np.arange(1, 20_000))]
+    correlations = np.corrcoef(np.hstack([draws[1:], *others]).T)
+    assert np.abs(correlations - np.eye(7)).max() < 0.03
+
+
+def test_colour_does_not_solve_the_demo():
+    rng = np.random.default_rng(0)
+    labels = np.arange(2400) % len(demo.CLASSES)
+    images = np.stack([demo.draw(demo.CLASSES[label], rng) for label in labels])
+    features = np.stack(
+        [np.histogramdd(i.reshape(-1, 3), 4, [(0, 256)] * 3)[0].ravel() for i in images]
+    )
+    distances = np.linalg.norm(features[2000:, None] - features[:2000], axis=-1)
+    assert len(demo.CLASSES) >= 8
+    assert (labels[distances.argmin(axis=1)] == labels[2000:]).mean() < 0.25
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/memory.max": "4096"}),
+        (
+            "2:cpu,cpuacct:/job\n1:memory:/job",
+            {
+                "cpu,cpuacct/job/cpu.cfs_quota_us": "300000",
+                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "4096",
+            },
+        ),
+    ],
+)
+def test_limits_come_from_cgroups_and_slurm(tmp_path, monkeypatch, membership, files):
+    for name, text in (files | {"cpu.max": "max 100000"}).items():
+        write(tmp_path / name, text)
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", write(tmp_path / "membership", membership))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2")  # a stray: there is no job
+    assert (resources.usable_cpus(), resources.usable_memory_bytes()) == (3, 4096)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert resources.usable_cpus() == 2
