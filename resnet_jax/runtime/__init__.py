@@ -1,0 +1,1 @@
+"""The machine under a run: devices, precision, caches and trace annotations."""

@@ -1,0 +1,70 @@
+"""Compiling a program: XLA's options, and the cache that keeps the result between runs."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from resnet_jax.runtime import paths
+from resnet_jax.runtime.devices import is_cuda
+
+CACHE_BYTES = 2 * 2**30
+
+# XLA's default kinds, and convolutions, each of which would otherwise end a graph.
+_GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
+
+
+def compile_program(
+    lowered: jax.stages.Lowered, mesh: Mesh, *, library_products: bool, one_graph: bool = False
+) -> jax.stages.Compiled:
+    """Compile for the mesh's devices. Both choices matter on NVIDIA cards only.
+
+    `library_products` leaves matrix products to cuBLASLt, which adds the bias and the residual and
+    applies the ReLU in the same kernel; XLA's own Triton kernels do not.
+
+    `one_graph` launches the whole program as a CUDA graph whose independent kernels may overlap.
+    That halves a small step, and slows a step that fills the card by 4%.
+    """
+    options: dict[str, Any] = {}
+    if is_cuda(mesh.devices.flat[0]):
+        if library_products:
+            options["xla_gpu_enable_triton_gemm"] = False
+        if one_graph:
+            options["xla_gpu_enable_command_buffer"] = _GRAPH_KINDS
+            options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+            for device in mesh.local_devices:
+                _start_cudnn(device)
+    return lowered.compile(options)
+
+
+@functools.cache
+def _start_cudnn(device: Any) -> None:
+    """Run one convolution. cuDNN's first call fails if it comes while a graph is being recorded.
+
+    Autotuning usually makes that call, but a program from the cache has had none in this process.
+    """
+    operands = jax.device_put(
+        (np.ones((2, 8, 8, 64), np.float32), np.ones((3, 3, 64, 64), np.float32)), device
+    )
+    convolve = functools.partial(
+        jax.lax.conv_general_dilated,
+        window_strides=(1, 1),
+        padding="SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    jax.jit(convolve, compiler_options={"xla_gpu_autotune_level": 0})(*operands).block_until_ready()
+
+
+def enable_compile_cache() -> None:
+    """Keep compiled programs on disk, unless the user has chosen a folder of their own in JAX."""
+    if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        return
+    folder = paths.cache_folder("compiled")
+    if folder is None:
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+    # XLA's own caches have no bound, and a failed write to them fails the compilation.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

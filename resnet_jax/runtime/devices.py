@@ -1,0 +1,80 @@
+"""The devices that a run uses."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError, RunError
+from resnet_jax.runtime import gpu_check
+
+DATA_AXIS = "data"
+
+
+def data_mesh(batch_size: int, max_devices: int | None = None) -> Mesh:
+    """Start JAX's back end, and give a mesh of its devices over which `batch_size` divides."""
+    try:
+        devices = jax.devices()[:max_devices]
+    except (RuntimeError, AssertionError) as error:  # the second: JAX_PLATFORMS found no plugin
+        raise InputError(f"JAX could not start. {error}\n{gpu_check.cause_and_fix()}") from None
+    if devices[0].platform == "cpu":
+        gpu_check.check_cpu_is_meant()
+    if batch_size % len(devices):
+        below = batch_size // len(devices) * len(devices)
+        nearest = " or ".join(str(n) for n in (below, below + len(devices)) if n)
+        raise InputError(
+            f"batch_size {batch_size} does not divide over {len(devices)} devices; try {nearest}."
+        )
+    return Mesh(np.array(devices), (DATA_AXIS,))
+
+
+def is_cuda(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def describe(mesh: Mesh) -> str:
+    device = mesh.devices.flat[0]
+    return f"{mesh.size} x {'CPU' if device.platform == 'cpu' else device.device_kind}"
+
+
+def effective_precision(precision: str, mesh: Mesh) -> str:
+    """What the device really computes in: a CPU, or a card older than Ampere, has no TF32."""
+    device = mesh.devices.flat[0]
+    has_tf32 = is_cuda(device) and float(device.compute_capability) >= 8
+    return "fp32" if precision == "tf32" and not has_tf32 else precision
+
+
+def peak_memory_bytes(mesh: Mesh) -> int | None:
+    """The most that this process has held on one device. A CPU keeps no count."""
+    peaks = [(d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in mesh.local_devices]
+    return max(peaks) or None
+
+
+_OUT_OF_MEMORY = re.compile(
+    r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED|ALLOCATION_FAILED|failed to allocate", re.I
+)
+
+
+@contextlib.contextmanager
+def memory_advice(config: Config) -> Iterator[None]:
+    """Turn running out of memory, which XLA reports in many ways, into advice."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        advice = [f"Lower the batch: --batch-size {max(config.batch_size // 2, 1)}"]
+        if config.precision in ("tf32", "fp32"):
+            advice.append("Halve the activations: --set precision=bf16")
+        advice.append("Look for other programs on the card with nvidia-smi")
+        advice.append("JAX takes 75% of the card; XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 gives more")
+        raise RunError(
+            f"Out of memory for {config.model.name} at batch {config.batch_size}, "
+            f"{config.data.image_size} px, {config.precision}.\n"
+            + "\n".join(f"  - {line}" for line in advice)
+        ) from None

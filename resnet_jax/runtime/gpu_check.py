@@ -1,0 +1,83 @@
+"""Notice a GPU that JAX is not using, and work out why."""
+
+import importlib.metadata
+import logging
+import os
+import re
+from pathlib import Path
+
+from resnet_jax.errors import InputError
+from resnet_jax.runtime import slurm
+
+log = logging.getLogger(__name__)
+
+_DEVICES = Path("/dev")
+_CUDA_LIBRARIES = ("libcudart.so*", "libcudnn.so*", "libcublas.so*", "libcusparse.so*")
+
+
+def check_cpu_is_meant() -> None:
+    """JAX is on the CPU: warn if there is a GPU, and refuse to waste one that SLURM has given."""
+    if slurm.job_has_gpu() and not _cpu_was_chosen():
+        raise InputError(
+            f"This SLURM job was given a GPU, but JAX is on the CPU.\n{cause_and_fix()}\n"
+            "To train on the CPU all the same, set JAX_PLATFORMS=cpu."
+        )
+    if _vendor() or slurm.job_has_gpu():
+        log.warning(
+            "THIS MACHINE HAS A GPU, BUT JAX IS ON THE CPU, which is hundreds of times slower.\n"
+            + cause_and_fix()
+        )
+
+
+def cause_and_fix() -> str:
+    cause, fix = _diagnose()
+    return f"  Cause: {cause}\n  Fix: {fix}"
+
+
+def _diagnose() -> tuple[str, str]:
+    if _cpu_was_chosen():
+        return "JAX_PLATFORMS is set to cpu.", "unset JAX_PLATFORMS"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every card.", "unset CUDA_VISIBLE_DEVICES"
+    plugin = _installed_plugin()
+    if plugin is None:
+        extra = "rocm" if _vendor() == "amd" else "cuda12"
+        return (
+            f"JAX's GPU support, the {extra} extra, is not installed.",
+            f'make install ACCELERATOR={extra}, or pip install "jax[{extra}]"',
+        )
+    if "cuda" in plugin and (shadow := _shadowing_folder()):
+        return (
+            f"{shadow} is on LD_LIBRARY_PATH, and its CUDA libraries shadow the ones from pip.",
+            "unload the CUDA module (module unload cuda cudnn), or unset LD_LIBRARY_PATH",
+        )
+    return (
+        f"{plugin} is installed but found no card that it can use; the driver may be too old.",
+        "check that nvidia-smi shows the card, with driver 525 or newer (580 for cuda13). "
+        "JAX_PLATFORMS=cuda makes JAX print its own reason.",
+    )
+
+
+def _cpu_was_chosen() -> bool:
+    return os.environ.get("JAX_PLATFORMS", "").strip().lower() == "cpu"
+
+
+def _vendor() -> str | None:
+    # Device files, not NVML, which a broken library path can break too.
+    if any(_DEVICES.glob("nvidia[0-9]*")):
+        return "nvidia"
+    return "amd" if (_DEVICES / "kfd").exists() else None
+
+
+def _installed_plugin() -> str | None:
+    names = (package.name or "" for package in importlib.metadata.distributions())
+    return next((n for n in names if re.fullmatch(r"jax.(cuda|rocm)\d*.plugin", n)), None)
+
+
+def _shadowing_folder() -> str | None:
+    for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
+        if "site-packages" not in folder and any(
+            any(Path(folder).glob(pattern)) for pattern in _CUDA_LIBRARIES
+        ):
+            return folder
+    return None

@@ -1,0 +1,62 @@
+"""Where runs and caches go, and how files are written there."""
+
+import logging
+import os
+import uuid
+from pathlib import Path
+
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def work_folder(config: Config) -> Path:
+    runs = Path(os.environ.get("RESNET_JAX_RUNS") or "checkpoints")
+    return Path(config.workdir or runs / config.name).expanduser().resolve()
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder in the cache, created. None, with a warning, if it cannot be written."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "resnet-jax"
+    folder = Path(os.environ.get("RESNET_JAX_CACHE") or default).expanduser().absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _probe(folder)
+    except OSError as error:
+        log.warning(
+            f"Going on without the cache in {folder} ({error.strerror}). "
+            "Set RESNET_JAX_CACHE to a folder that you can write."
+        )
+        return None
+    return folder
+
+
+def require_writable(folder: Path) -> None:
+    """Raise `InputError` unless `folder` can be created and written. Leaves nothing behind."""
+    try:
+        _probe(next(path for path in (folder, *folder.parents) if os.path.lexists(path)))
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. "
+            "Choose another folder with --workdir, or move them all with RESNET_JAX_RUNS."
+        ) from None
+
+
+def _probe(folder: Path) -> None:
+    # Permission bits say nothing of quotas, read-only mounts or ACLs: only a write does.
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    try:
+        probe.write_bytes(b"probe")
+    finally:
+        probe.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that a reader never sees part of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
