@@ -1,0 +1,85 @@
+"""Convolutions: the plain one, the 1x1 as a matrix product, and the space-to-depth stem."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.ops.norm import channel_sum
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+_TRANSPOSE_FROM_ROWS = 10_000  # below this, the extra launch is not worth it
+
+
+def conv_reference(x: Array, kernel: Array, stride: int = 1) -> Array:
+    """Convolve with `kernel` `[k, k, in, out]`, padded by `k // 2` on every side as in PyTorch."""
+    pad = kernel.shape[0] // 2
+    return jax.lax.conv_general_dilated(
+        x, kernel.astype(x.dtype), (stride, stride), [(pad, pad)] * 2, dimension_numbers=_LAYOUT
+    )
+
+
+def conv(x: Array, kernel: Array, stride: int = 1) -> Array:
+    """`conv_reference`, with a 1x1 as a product so that XLA can fuse its neighbours into it."""
+    if kernel.shape[0] > 1:
+        return conv_reference(x, kernel, stride)
+    x = subsample(x, stride)
+    return affine(x.reshape(-1, x.shape[-1]), kernel[0, 0], None).reshape(*x.shape[:-1], -1)
+
+
+def subsample(x: Array, stride: int) -> Array:
+    """The pixels that a strided 1x1 convolution reads."""
+    return jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))
+
+
+@jax.custom_vjp
+def affine(x: Array, weights: Array, bias: Array | None) -> Array:
+    """`x @ weights + bias` in the type of `x`, with parameter gradients that are never narrowed."""
+    if x.dtype == jnp.float32 and len(x) >= _TRANSPOSE_FROM_ROWS:
+        # Hopper's TF32 cores need the summed axis innermost. The barrier makes XLA transpose the
+        # weights once, where cuBLAS would do it for every tile: 1.6% of a step on an H200.
+        transposed = jax.lax.optimization_barrier(weights.T.reshape(-1))
+        y = jnp.einsum("ni,oi->no", x, transposed.reshape(weights.shape[::-1]))
+    else:
+        y = x @ weights.astype(x.dtype)
+    return y if bias is None else y + bias.astype(x.dtype)
+
+
+_Saved = tuple[Array, Array, Array | None]
+
+
+def _affine_forward(*saved: *_Saved) -> tuple[Array, _Saved]:
+    return affine(*saved), saved
+
+
+def _affine_backward(saved: _Saved, dy: Array) -> _Saved:
+    x, weights, bias = saved
+    dx = jnp.einsum("no,io->ni", dy, weights.astype(x.dtype))
+    dweights = jnp.einsum("ni,no->io", x, dy, preferred_element_type=weights.dtype)
+    return dx, dweights, None if bias is None else channel_sum(dy)
+
+
+affine.defvjp(_affine_forward, _affine_backward)
+
+
+def stem_conv(images: Array, kernel: Array) -> Array:
+    """`conv_reference(images, kernel, 2)` for a 7x7 kernel over three channels.
+
+    Tensor cores want channels in multiples of 8. Moving each 2x2 patch of pixels into the channels
+    turns this into a 4x4 convolution of stride 1 over 16 channels, four of them zero.
+    """
+    _, height, width, _ = images.shape
+    images = jnp.pad(images, ((0, 0), (0, height % 2), (0, width % 2), (0, 1)))
+    # A zero row and column in front make the kernel 8x8 and its padding (4, 2): whole patches.
+    kernel = jnp.pad(kernel, ((1, 0), (1, 0), (0, 1), (0, 0)))
+    kernel = jnp.moveaxis(_space_to_depth(jnp.moveaxis(kernel, 3, 0)), 0, 3)
+    # cuDNN pads symmetrically only, so pad here, in the kernel that rearranges the pixels.
+    patches = _space_to_depth(jnp.pad(images, ((0, 0), (4, 2), (4, 2), (0, 0))))
+    return jax.lax.conv_general_dilated(
+        patches, kernel.astype(images.dtype), (1, 1), "VALID", dimension_numbers=_LAYOUT
+    )
+
+
+def _space_to_depth(x: Array) -> Array:
+    batch, height, width, channels = x.shape
+    x = x.reshape(batch, height // 2, 2, width // 2, 2 * channels).swapaxes(2, 3)
+    return x.reshape(batch, height // 2, width // 2, 4 * channels)

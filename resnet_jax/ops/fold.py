@@ -1,0 +1,129 @@
+"""BatchNorm folded into the 1x1 convolution before it.
+
+For `y = aW`, the batch statistics of the wide `y` follow from the mean `m` and the covariance `C`
+of the narrow `a`: `mean(y) = mW` and `var(y) = diag(W'CW)`. Scaling `W` by
+`scale / sqrt(var + eps)` and moving the rest into a bias leaves one product, and `y` is never
+written, read or saved.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.ops.conv import affine
+from resnet_jax.ops.norm import EPSILON, Moments, batch_norm_reference, channel_sum, relu, widen
+
+# Rows from which each channel's centre is estimated. Anywhere within a few standard deviations of
+# the mean is near enough for nothing to cancel.
+_CENTRE_ROWS = 64
+
+
+class Branch(NamedTuple):
+    """A 1x1 convolution and its norm."""
+
+    inputs: Array
+    """`[batch, height, width, in]`"""
+    weights: Array
+    """`[in, out]`"""
+    scale: Array
+    bias: Array
+
+
+def fold_reference(
+    branches: Sequence[Branch], residual: Array | None = None
+) -> tuple[Array, list[Moments]]:
+    """`relu(residual + sum of BatchNorm(inputs @ weights))`, and each norm's moments."""
+    outputs, moments = zip(
+        *(
+            batch_norm_reference(b.inputs @ b.weights.astype(b.inputs.dtype), b.scale, b.bias)
+            for b in branches
+        ),
+        strict=True,
+    )
+    return jax.nn.relu(sum(outputs, 0 if residual is None else residual)), list(moments)
+
+
+def fold(branches: Sequence[Branch], residual: Array | None = None) -> tuple[Array, list[Moments]]:
+    """`fold_reference` as a single product over the branches' concatenated inputs.
+
+    A norm ignores any shift of its input, so the inputs are centred first. Otherwise a large mean
+    would cancel in the covariance and in the product, which TF32 and bf16 cannot afford.
+    """
+    flat = [b.inputs.reshape(-1, b.inputs.shape[-1]) for b in branches]
+    centres = [_centre(b.inputs) for b in branches]
+    centred = jnp.concatenate([a - c for a, c in zip(flat, centres, strict=True)], axis=1)
+    offset, covariance = _mean_and_covariance(centred)
+
+    weights, biases, moments, start = [], [], [], 0
+    for branch, centre in zip(branches, centres, strict=True):
+        own = slice(start, start + len(centre))
+        start = own.stop
+        var = jnp.maximum(_quadratic_form(covariance[own, own], branch.weights), 0)
+        gain = branch.scale * jax.lax.rsqrt(var + EPSILON)
+        weights.append(branch.weights * gain)
+        biases.append(branch.bias - _vector_product(offset[own], branch.weights) * gain)
+        moments.append(Moments(_vector_product(offset[own] + centre, branch.weights), var))
+
+    y = affine(centred, jnp.concatenate(weights), sum(biases[1:], biases[0]))
+    if residual is not None:
+        y += residual.reshape(y.shape)  # as matrices: cuBLASLt fuses nothing across a reshape
+    return relu(y).reshape(*branches[0].inputs.shape[:-1], -1), moments
+
+
+def _centre(x: Array) -> Array:
+    """An estimate of the mean of `x` that costs no pass over it: the middle row of a few images."""
+    batch, height, width, _ = x.shape
+    sample = jax.lax.stop_gradient(x)[: min(batch, math.ceil(_CENTRE_ROWS / width)), height // 2]
+    return widen(sample).mean(axis=(0, 1)).astype(x.dtype)
+
+
+def _vector_product(vector: Array, matrix: Array) -> Array:
+    # Not `@`, which would round to TF32 and cannot fuse with its neighbours.
+    return (vector[:, None] * matrix).sum(axis=0)
+
+
+@jax.custom_vjp
+def _mean_and_covariance(a: Array) -> tuple[Array, Array]:
+    """Of the rows of `a` `[n, c]`. The gradient is one product and a row vector."""
+    mean = channel_sum(a) / len(a)
+    products = jnp.einsum("ni,nj->ij", a, a, preferred_element_type=mean.dtype)
+    return mean, products / len(a) - jnp.outer(mean, mean)
+
+
+def _covariance_forward(a: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    mean, covariance = _mean_and_covariance(a)
+    return (mean, covariance), (a, mean)
+
+
+def _covariance_backward(saved: tuple[Array, Array], grads: tuple[Array, Array]) -> tuple[Array]:
+    (a, mean), (dmean, dcovariance) = saved, grads
+    # `_quadratic_form` gives a symmetric gradient, so `dC + dC'` is `2 dC`.
+    symmetric = dcovariance * (2 / len(a))
+    return (affine(a, symmetric, dmean / len(a) - _vector_product(mean, symmetric)),)
+
+
+_mean_and_covariance.defvjp(_covariance_forward, _covariance_backward)
+
+
+@jax.custom_vjp
+def _quadratic_form(covariance: Array, weights: Array) -> Array:
+    """`diag(W'CW)` for a symmetric `C`."""
+    return _quadratic_forward(covariance, weights)[0]
+
+
+def _quadratic_forward(covariance: Array, weights: Array) -> tuple[Array, tuple[Array, Array]]:
+    # In full float32: where input channels are correlated, the terms of a small variance cancel.
+    projected = jnp.matmul(covariance, weights, precision="highest")
+    return (weights * projected).sum(axis=0), (weights, projected)
+
+
+def _quadratic_backward(saved: tuple[Array, Array], dvar: Array) -> tuple[Array, Array]:
+    weights, projected = saved
+    return jnp.einsum("io,jo->ij", weights * dvar, weights), 2 * projected * dvar
+
+
+_quadratic_form.defvjp(_quadratic_forward, _quadratic_backward)

@@ -1,0 +1,114 @@
+"""BatchNorm in training mode, alone and with its ReLU."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+EPSILON = 1e-5
+
+
+class Moments(NamedTuple):
+    """A batch's mean and biased variance, each `[channels]`."""
+
+    mean: Array
+    var: Array
+
+
+def widen(x: Array) -> Array:
+    """`x` in at least float32, the type of every sum."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def channel_sum(x: Array) -> Array:
+    return widen(x).reshape(-1, x.shape[-1]).sum(axis=0)
+
+
+def _channel_sums(a: Array, b: Array) -> tuple[Array, Array]:
+    """Two sums as one reduction. Given two, XLA launches two kernels, and may read twice."""
+    zero = jnp.zeros((), a.dtype)
+    axes = tuple(range(a.ndim - 1))
+    return jax.lax.reduce((a, b), (zero, zero), lambda s, t: (s[0] + t[0], s[1] + t[1]), axes)
+
+
+def moments(x: Array) -> Moments:
+    """Both moments from one read of `x`, by the same formula as Flax."""
+    rows = x.size // x.shape[-1]
+    total, squares = _channel_sums(widen(x), jnp.square(widen(x)))
+    mean = total / rows
+    return Moments(mean, jnp.maximum(squares / rows - jnp.square(mean), 0))
+
+
+def batch_norm_reference(x: Array, scale: Array, bias: Array) -> tuple[Array, Moments]:
+    """The definition: `(x - mean) / sqrt(var + eps) * scale + bias` over all but the last axis."""
+    wide, axes = widen(x), tuple(range(x.ndim - 1))
+    batch = Moments(wide.mean(axes), wide.var(axes))
+    return normalize(x, batch, scale, bias).astype(x.dtype), batch
+
+
+def normalize(x: Array, batch: Moments, scale: Array, bias: Array) -> Array:
+    return (widen(x) - batch.mean) * (scale * jax.lax.rsqrt(batch.var + EPSILON)) + bias
+
+
+def batch_norm(x: Array, scale: Array, bias: Array, *, relu: bool) -> tuple[Array, Moments]:
+    """`batch_norm_reference`, then a ReLU if asked. The moments carry no gradient.
+
+    Only `x` is kept for the backward pass, which is one reduction and one elementwise kernel.
+    """
+    batch = moments(jax.lax.stop_gradient(x))
+    return _batch_norm(relu, x, batch, scale, bias), batch
+
+
+def _forward(relu: bool, x: Array, batch: Moments, scale: Array, bias: Array) -> Array:
+    y = normalize(x, batch, scale, bias)
+    return (jnp.maximum(y, 0) if relu else y).astype(x.dtype)
+
+
+_Saved = tuple[Array, Moments, Array, Array]
+
+
+def _forward_and_save(relu: bool, *saved: *_Saved) -> tuple[Array, _Saved]:
+    return _forward(relu, *saved), saved
+
+
+def _backward(relu: bool, saved: _Saved, dy: Array) -> tuple[Array, None, Array, Array]:
+    x, batch, scale, bias = saved
+    if relu:
+        # The mask as a float: XLA recomputes it in both kernels, but would store a boolean.
+        dy = widen(dy) * jnp.maximum(jnp.sign(normalize(x, batch, scale, bias)), 0)
+    dscale, dbias = parameter_gradients(x, dy, batch)
+    return input_gradient(x, dy, batch, scale, dscale, dbias), None, dscale, dbias
+
+
+_batch_norm = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_batch_norm.defvjp(_forward_and_save, _backward)
+
+
+def parameter_gradients(x: Array, dy: Array, batch: Moments) -> tuple[Array, Array]:
+    """The gradients of the scale and the bias."""
+    products, dbias = _channel_sums(widen(dy) * (widen(x) - batch.mean), widen(dy))
+    return products * jax.lax.rsqrt(batch.var + EPSILON), dbias
+
+
+def input_gradient(
+    x: Array, dy: Array, batch: Moments, scale: Array, dscale: Array, dbias: Array
+) -> Array:
+    """The gradient of `x`, with its paths through the mean and the variance."""
+    rows = x.size // x.shape[-1]
+    inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
+    through_moments = (widen(x) - batch.mean) * (inverse_std * dscale / rows) + dbias / rows
+    return ((widen(dy) - through_moments) * (scale * inverse_std)).astype(x.dtype)
+
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """A ReLU whose backward pass reads its output, which the next layer keeps anyway.
+
+    `jax.nn.relu` reads its input, so XLA has to write that too and cannot fuse it into a product.
+    """
+    return jnp.maximum(x, 0)
+
+
+# Not `y > 0`, which XLA rewrites to `x > 0`.
+relu.defjvps(lambda dx, y, x: jnp.where(y != 0, dx, 0))

@@ -1,0 +1,81 @@
+"""Each fast operation against its plain reference, in values and gradients."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from resnet_jax.ops import conv, norm, pool
+from resnet_jax.ops.flat import Packing
+from tests.compare import assert_same_function
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("shape", [(3, 5, 4, 6), (1, 2, 2, 6), (1, 1, 1, 6)])
+def test_batch_norm(shape, relu):
+    def reference(*arguments):
+        y, moments = norm.batch_norm_reference(*arguments)
+        return jax.nn.relu(y) if relu else y, moments
+
+    x = normal(*shape) + 2
+    x[..., 0] = 0  # a dead channel
+    fast = partial(norm.batch_norm, relu=relu)
+    assert_same_function(fast, reference, x, normal(6, seed=1), normal(6, seed=2))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 2)])
+def test_conv(size, stride):
+    assert_same_function(
+        lambda x, k: (conv.conv(x, k, stride), None),
+        lambda x, k: (conv.conv_reference(x, k, stride), None),
+        normal(2, 7, 6, 4),
+        normal(size, size, 4, 5),
+    )
+
+
+def test_a_tall_float32_product_takes_the_transposed_form():
+    x, weights, bias = (normal(*s).astype(np.float32) for s in [(10_000, 3), (3, 5), (5,)])
+    assert "optimization_barrier" in str(jax.make_jaxpr(conv.affine)(x, weights, bias))
+    np.testing.assert_allclose(conv.affine(x, weights, bias), x @ weights + bias, atol=2e-2)
+
+
+@pytest.mark.parametrize(("height", "width"), [(16, 16), (9, 12), (11, 7)])
+def test_space_to_depth_stem(height, width):
+    assert_same_function(
+        lambda x, k: (conv.stem_conv(x, k), None),
+        lambda x, k: (conv.conv_reference(x, k, 2), None),
+        normal(2, height, width, 3),
+        normal(7, 7, 3, 4),
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8, 4), (1, 7, 10, 4), (3, 5, 1, 4)])
+@pytest.mark.parametrize("ties", [False, True])
+def test_pool(shape, ties):
+    x = normal(*shape).round() if ties else normal(*shape)
+    scale, bias = np.array([1.5, -0.7, 0.3, -2.0]), np.array([0.1, 0.4, -0.2, 3.0])
+    assert_same_function(pool.norm_relu_pool, pool.norm_relu_pool_reference, x, scale, bias)
+
+
+def test_pool_has_no_scatter():
+    def loss(x):
+        return pool.norm_relu_pool(x, np.ones(4), np.zeros(4))[0].sum()
+
+    assert "scatter" not in jax.jit(jax.grad(loss)).lower(normal(2, 8, 8, 4)).as_text()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_gives_back_any_tree(seed):
+    rng = np.random.default_rng(seed)
+    shapes = [(3,)] + [rng.integers(1, 4, rng.choice([1, 2, 4])) for _ in range(8)]
+    tree = {f"layer{i}": {"w": rng.standard_normal(shape)} for i, shape in enumerate(shapes)}
+    packing = Packing(tree)
+    flat = packing.pack(tree)
+    assert len(flat.kernels) == sum(len(shape) > 1 for shape in shapes)
+    assert all(kernel.ndim > 1 for kernel in flat.kernels)
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), packing.unpack(flat), tree)
