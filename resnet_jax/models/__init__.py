@@ -1,0 +1,1 @@
+"""The networks. Linen stays in this package; everything above it sees trees and functions."""

@@ -1,0 +1,100 @@
+"""The pieces of `layers.py` in training mode, computed with the fast operations."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.models.layers import needs_projection, unbiased
+from resnet_jax.ops.conv import conv, stem_conv, subsample
+from resnet_jax.ops.fold import Branch, fold
+from resnet_jax.ops.norm import Moments, batch_norm, relu
+from resnet_jax.ops.pool import norm_relu_pool
+
+
+class _Conv(nn.Module):
+    """Holds the variables of an `nn.Conv`."""
+
+    shape: tuple[int, int, int, int]
+
+    def setup(self) -> None:
+        self.kernel = self.param("kernel", nn.initializers.lecun_normal(), self.shape)
+
+    def __call__(self, x: Array, op: Callable[[Array, Array], Array]) -> Array:
+        return op(x, self.kernel)
+
+
+class _Norm(nn.Module):
+    """Holds the variables of an `nn.BatchNorm`."""
+
+    features: int
+
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, (self.features,))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        self.mean = self.variable("batch_stats", "mean", jnp.zeros, (self.features,))
+        self.var = self.variable("batch_stats", "var", jnp.ones, (self.features,))
+
+    def __call__(self, x: Array, op: Callable[..., tuple[Array, Moments]]) -> Array:
+        y, batch = op(x, self.scale, self.bias)
+        self.record(batch, x.shape)
+        return y
+
+    def record(self, batch: Moments, shape: tuple[int, ...]) -> None:
+        self.mean.value, self.var.value = batch.mean, unbiased(batch.var, shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class FastLayers:
+    folds: Callable[[int, int], bool]
+    """Whether to fold a bottleneck's last norm, given the rows and channels of its narrow input."""
+
+    def stem(self, x: Array, features: int) -> Array:
+        x = _Conv((7, 7, 3, features), name="conv")(x, stem_conv)
+        return _Norm(features, name="norm")(x, norm_relu_pool)
+
+    def conv_norm_relu(
+        self, x: Array, suffix: str, features: int, *, size: int, stride: int = 1
+    ) -> Array:
+        return _conv_norm(x, suffix, features, size, stride, relu=True)
+
+    def block_end(
+        self, x: Array, skip: Array, suffix: str, features: int, *, size: int, skip_stride: int
+    ) -> Array:
+        project = needs_projection(skip, features, skip_stride)
+        if size == 1 and self.folds(math.prod(x.shape[:-1]), x.shape[-1]):
+            if project:
+                return _fold({suffix: x, "_skip": subsample(skip, skip_stride)}, None, features)
+            return _fold({suffix: x}, skip, features)
+        x = _conv_norm(x, suffix, features, size, 1, relu=False)
+        if project:
+            skip = _conv_norm(skip, "_skip", features, 1, skip_stride, relu=False)
+        return relu(x + skip)
+
+
+def _conv_norm(
+    x: Array, suffix: str, features: int, size: int, stride: int, *, relu: bool
+) -> Array:
+    layer = _Conv((size, size, x.shape[-1], features), name=f"conv{suffix}")
+    x = layer(x, partial(conv, stride=stride))
+    return _Norm(features, name=f"norm{suffix}")(x, partial(batch_norm, relu=relu))
+
+
+def _fold(inputs: dict[str, Array], residual: Array | None, features: int) -> Array:
+    """`fold` over the 1x1 convolutions and norms named by the suffixes in `inputs`."""
+    branches, norms = [], []
+    for suffix, x in inputs.items():
+        kernel = _Conv((1, 1, x.shape[-1], features), name=f"conv{suffix}").kernel
+        norm = _Norm(features, name=f"norm{suffix}")
+        branches.append(Branch(x, kernel[0, 0], norm.scale, norm.bias))
+        norms.append(norm)
+    with jax.named_scope("fold"):
+        y, moments = fold(branches, residual)
+    for norm, batch in zip(norms, moments, strict=True):
+        norm.record(batch, y.shape)
+    return y

@@ -1,0 +1,72 @@
+"""What `model.kernels` means on a given device, for a given shape."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from resnet_jax.config import Config
+from resnet_jax.models.fast_layers import FastLayers
+from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, Layers
+
+# The fold saves about seven passes over the wide tensor and adds a dozen small kernels. On an H200
+# it costs 30% at 0.5 million narrow elements and pays at 13 million; the line between is estimated.
+_FOLD_FROM_ELEMENTS = 3_000_000
+# Its extra products grow with the square of the channels. At 24 rows a channel it loses 0.7%.
+_FOLD_FROM_ROWS_PER_CHANNEL = 32
+# Below this many elements in the first stage, a GPU runs kernels faster than a host launches them.
+_LAUNCH_BOUND_BELOW = 8_000_000
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    name: str
+    """`reference` or `xla`."""
+    folded_shapes: frozenset[tuple[int, int]]
+    """The `(rows, channels)` at which a bottleneck's last norm is folded."""
+    folded_blocks: int
+    blocks: int
+    launch_bound: bool
+
+    @property
+    def flat(self) -> bool:
+        return self.name != "reference"
+
+    def layers(self, dtype: Any) -> Layers:
+        if self.name == "reference":
+            return ReferenceLayers(dtype, train=True)
+        return FastLayers(lambda rows, channels: (rows, channels) in self.folded_shapes)
+
+    def __str__(self) -> str:
+        details = ["stock Flax layers"]
+        if self.name == "xla":
+            details = [f"fold in {self.folded_blocks} of {self.blocks} blocks", "flat buffers"]
+        return f"{self.name} ({', '.join(details + ['one CUDA graph'] * self.launch_bound)})"
+
+
+def plan_kernels(config: Config, platform: str, devices: int) -> KernelPlan:
+    """`xla` folds every bottleneck; `auto` only those where it pays."""
+    block, depths = ARCHITECTURES[config.model.name]
+    shapes = _stage_shapes(config, config.batch_size // devices)
+    choice = config.model.kernels
+
+    def folds(rows: int, channels: int) -> bool:
+        if block is not Bottleneck or choice == "reference":
+            return False
+        large = platform == "cpu" or rows * channels >= _FOLD_FROM_ELEMENTS
+        return choice == "xla" or (large and rows >= _FOLD_FROM_ROWS_PER_CHANNEL * channels)
+
+    return KernelPlan(
+        name="reference" if choice == "reference" else "xla",
+        folded_shapes=frozenset(shape for shape in shapes if folds(*shape)),
+        folded_blocks=sum(n for n, shape in zip(depths, shapes, strict=True) if folds(*shape)),
+        blocks=sum(depths),
+        launch_bound=platform == "gpu" and math.prod(shapes[0]) < _LAUNCH_BOUND_BELOW,
+    )
+
+
+def _stage_shapes(config: Config, batch: int) -> list[tuple[int, int]]:
+    """The rows and channels after each stage's 3x3 convolutions, on one device."""
+    stem_stride = 1 if config.model.stem == "small" else 4
+    sides = [math.ceil(config.data.image_size / (stem_stride << stage)) for stage in range(4)]
+    return [(batch * side**2, config.model.width << stage) for stage, side in enumerate(sides)]

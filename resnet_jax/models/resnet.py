@@ -1,0 +1,93 @@
+"""ResNet v1.5 (the stride is on the 3x3 convolution), layer for layer as in torchvision."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.models.fast_layers import FastLayers
+from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.ops.norm import widen
+
+Layers = ReferenceLayers | FastLayers
+
+
+class BasicBlock(nn.Module):
+    layers: Layers
+    width: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = self.layers.conv_norm_relu(x, "1", self.width, size=3, stride=self.stride)
+        return self.layers.block_end(y, x, "2", self.width, size=3, skip_stride=self.stride)
+
+
+class Bottleneck(nn.Module):
+    layers: Layers
+    width: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = self.layers.conv_norm_relu(x, "1", self.width, size=1)
+        y = self.layers.conv_norm_relu(y, "2", self.width, size=3, stride=self.stride)
+        return self.layers.block_end(y, x, "3", 4 * self.width, size=1, skip_stride=self.stride)
+
+
+ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
+    "resnet18": (BasicBlock, (2, 2, 2, 2)),
+    "resnet34": (BasicBlock, (3, 4, 6, 3)),
+    "resnet50": (Bottleneck, (3, 4, 6, 3)),
+    "resnet101": (Bottleneck, (3, 4, 23, 3)),
+    "resnet152": (Bottleneck, (3, 8, 36, 3)),
+}
+
+
+class Stem(nn.Module):
+    layers: Layers
+    width: int
+    small: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        if self.small:
+            return self.layers.conv_norm_relu(x, "", self.width, size=3)
+        return self.layers.stem(x, self.width)
+
+
+class Stage(nn.Module):
+    layers: Layers
+    block: type[BasicBlock | Bottleneck]
+    depth: int
+    width: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for index in range(self.depth):
+            stride = self.stride if index == 0 else 1
+            x = self.block(self.layers, self.width, stride, name=f"block{index + 1}")(x)
+        return x
+
+
+class ResNet(nn.Module):
+    """Normalised images `[batch, height, width, 3]` to float32 logits `[batch, classes]`."""
+
+    layers: Layers
+    block: type[BasicBlock | Bottleneck]
+    depths: tuple[int, ...]
+    num_classes: int
+    width: int = 64
+    small_stem: bool = False
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        x = Stem(self.layers, self.width, self.small_stem, name="stem")(images.astype(self.dtype))
+        for index, depth in enumerate(self.depths):
+            width, stride = self.width * 2**index, 2 if index else 1
+            x = Stage(self.layers, self.block, depth, width, stride, name=f"stage{index + 1}")(x)
+        head = nn.Dense(self.num_classes, dtype=self.dtype, name="head")
+        return widen(head(x.mean(axis=(1, 2))))
