@@ -1,0 +1,24 @@
+"""resnet-jax: a ResNet trainer and GPU performance testbed.
+
+The public surface is `train`, the `TrainResult` that it returns, and the modules `config` (its
+dataclasses), `recipes` (`load_recipe`) and `errors`. Importing this package starts nothing.
+"""
+
+from typing import TYPE_CHECKING
+
+from resnet_jax.config import Config
+
+if TYPE_CHECKING:
+    from resnet_jax.training.run import TrainResult
+
+__all__ = ["train"]
+
+
+def train(config: Config) -> "TrainResult":
+    """Train as `resnet-jax train` does, continuing the run in the work folder if there is one.
+
+    Raises `errors.InputError` before anything is written, or `errors.RunError` once under way.
+    """
+    from resnet_jax.training import run
+
+    return run.train(config)

@@ -1,0 +1,66 @@
+"""From a config to its data set and loader."""
+
+import atexit
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from input_pipeline.demo import ensure_demo_set
+from input_pipeline.errors import DataError
+from input_pipeline.index import Dataset
+from input_pipeline.layouts import open_dataset
+from input_pipeline.loader import Loader, LoaderSettings
+from resnet_jax.config import DEMO_DATA, Config
+from resnet_jax.errors import InputError
+from resnet_jax.runtime import paths
+
+log = logging.getLogger(__name__)
+
+
+def find_dataset(config: Config) -> Dataset:
+    """Index the config's data, and check its class count."""
+    path = config.data.path
+    if path is None:
+        raise InputError(f"The recipe {config.name} names no data. Give its folder with --data.")
+    try:
+        dataset = open_dataset(_demo_folder() if path == DEMO_DATA else path)
+    except DataError as error:
+        raise InputError(str(error)) from None
+    if config.model.num_classes not in (None, len(dataset.classes)):
+        raise InputError(
+            f"model.num_classes is {config.model.num_classes}, but {dataset.root} has "
+            f"{len(dataset.classes)} classes. Check --data, or take the count from the data with "
+            "--set model.num_classes=none."
+        )
+    return dataset
+
+
+def build_loader(config: Config, dataset: Dataset) -> Loader:
+    if config.batch_size > len(dataset.train):
+        raise InputError(
+            f"batch_size is {config.batch_size:,}, but {dataset.root} has only "
+            f"{len(dataset.train):,} training images. Give a smaller --batch-size."
+        )
+    data = config.data
+    settings = LoaderSettings(
+        batch_size=config.batch_size,
+        image_size=data.image_size,
+        seed=config.seed,
+        crop=data.crop,
+        flip=data.flip,
+        workers=data.workers,
+        cache=data.cache == "auto",
+    )
+    return Loader(dataset, settings)
+
+
+def _demo_folder() -> Path:
+    if cache := paths.cache_folder("demo"):
+        try:
+            return ensure_demo_set(cache)
+        except OSError as error:
+            log.warning(f"Cannot keep the demo set in {cache}: {error.strerror}.")
+    scratch = tempfile.mkdtemp(prefix="resnet-jax-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return ensure_demo_set(Path(scratch))

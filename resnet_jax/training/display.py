@@ -1,0 +1,82 @@
+"""What a person sees of a run: a live bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from resnet_jax.training.history import Epoch
+
+LOG_LINE_SECONDS = 30.0
+_BAR_SECONDS = 0.25
+
+_COLUMNS = {
+    "epoch": "{0.epoch}",
+    "      lr": "{0.lr:.2e}",
+    "train loss": "{0.train_loss:.4f}",
+    " top-1": "{0.train_acc:.1f}%",
+    "val loss": "{0.val_loss:.4f}",
+    " top-1 ": "{0.val_acc:.1f}%",
+    " top-5": "{0.val_top5:.1f}%",
+    "images/s": "{0.images_per_sec:,.0f}",
+    "data wait": "{0.data_wait_percent:.0f}%",
+    "   time": "{0.epoch_time_s:.1f}s",
+}
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._has_header = False
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def banner(self, facts: Mapping[str, str]) -> None:
+        for name, value in facts.items():
+            self.say(f"{name:<12} {value}")
+
+    def row(self, epoch: Epoch) -> None:
+        if not self._has_header:
+            self.say(" ".join(name.rstrip() for name in _COLUMNS))
+            self._has_header = True
+        cells = (form.format(epoch).rjust(len(name.rstrip())) for name, form in _COLUMNS.items())
+        self.say(" ".join(cells))
+
+    @contextlib.contextmanager
+    def progress(
+        self, title: str, steps: int, later_steps: int, batch_size: int
+    ) -> Iterator[Callable[[int, float | None], None]]:
+        """Show an epoch under way. Call the result with its steps done and the latest loss."""
+        live = self._console.is_terminal
+        bar = Progress(
+            TextColumn(title),
+            BarColumn(None),
+            TextColumn("{task.description}"),
+            console=self._console,
+            auto_refresh=False,  # its thread would compete with the step for the interpreter
+            transient=True,
+            redirect_stdout=False,
+        )
+        task = bar.add_task("", total=steps)
+        start = shown = time.perf_counter()
+
+        def update(done: int, loss: float | None) -> None:
+            nonlocal shown
+            now = time.perf_counter()
+            if now - shown < (_BAR_SECONDS if live else LOG_LINE_SECONDS):
+                return
+            shown, rate = now, done / (now - start)
+            left = datetime.timedelta(seconds=round((steps - done + later_steps) / rate))
+            parts = [f"{done}/{steps}", f"{rate * batch_size:,.0f} images/s", f"{left} left"]
+            text = "  ".join(parts + ([] if loss is None else [f"loss {loss:.3f}"]))
+            if live:
+                bar.update(task, completed=done, description=text, refresh=True)
+            else:
+                self.say(f"{title}  {text}")
+
+        with bar if live else contextlib.nullcontext():
+            yield update

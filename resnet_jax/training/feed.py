@@ -1,0 +1,55 @@
+"""Moving batches to the devices ahead of the step that needs them."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent import futures
+from typing import Any, Self
+
+import jax
+from jax import Array
+from jax.sharding import Sharding
+
+from input_pipeline.loader import Batch
+
+_AHEAD = 3
+_POLL_SECONDS = 0.001
+
+DeviceBatch = tuple[Array, Array]
+
+
+class Feed:
+    """Keeps a few batches on the devices, and counts the time for which they were without work."""
+
+    def __init__(self, batches: Iterator[Batch], sharding: Sharding) -> None:
+        self.starved_seconds = 0.0
+        self._batches, self._sharding = batches, sharding
+        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="feed")
+        self._pending = deque(self._thread.submit(self._transfer) for _ in range(_AHEAD))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def next(self, latest_result: Any = None) -> DeviceBatch:
+        """The next images and labels. `latest_result` is an output of the last step dispatched.
+
+        The host runs ahead of the devices, so its own waiting costs nothing until that is ready.
+        """
+        future = self._pending.popleft()
+        self._pending.append(self._thread.submit(self._transfer))
+        while not future.done():
+            if latest_result is None or latest_result.is_ready():
+                start = time.perf_counter()
+                futures.wait([future])
+                self.starved_seconds += time.perf_counter() - start
+            else:
+                futures.wait([future], _POLL_SECONDS)
+        return future.result()
+
+    def _transfer(self) -> DeviceBatch:
+        batch = next(self._batches)
+        with jax.profiler.TraceAnnotation("transfer"):
+            return jax.device_put(tuple(batch), self._sharding)

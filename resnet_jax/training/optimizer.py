@@ -1,0 +1,52 @@
+"""The optimizer and its learning-rate schedule."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from resnet_jax.config import Config, OptimizerConfig
+
+_LONGEST_WARMUP = 0.2  # of the run
+
+
+class Schedule(NamedTuple):
+    """A linear warm-up into a cosine that ends at zero.
+
+    It is an argument of the step, so another rate or run length reuses the compiled program.
+    """
+
+    peak: Any
+    warmup_steps: Any
+    total_steps: Any
+
+    @classmethod
+    def of(cls, config: Config, steps_per_epoch: int) -> "Schedule":
+        total = config.epochs * steps_per_epoch
+        warmup = min(config.optimizer.warmup_epochs * steps_per_epoch, _LONGEST_WARMUP * total)
+        return cls(np.float32(config.optimizer.lr), np.float32(int(warmup)), np.float32(total))
+
+    @classmethod
+    def constant(cls, rate: float) -> "Schedule":
+        return cls(np.float32(rate), np.float32(0), np.float32(np.inf))
+
+    def rate(self, step: Any, xp: Any = jnp) -> Any:
+        """The rate of `step`, counted from 0. With `xp=numpy` it is computed on the host."""
+        rising = (step + 1) / (self.warmup_steps + 1)
+        progress = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+        falling = xp.cos(xp.pi / 2 * xp.clip(progress, 0, 1)) ** 2
+        return self.peak * xp.minimum(rising, falling)
+
+
+def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+    """PyTorch's SGD or AdamW, up to the factor of minus the rate, which the step applies."""
+
+    def decayed(params: Any) -> Any:
+        return jax.tree.map(lambda p: config.decay_norms_and_biases or p.ndim > 1, params)
+
+    decay = optax.add_decayed_weights(config.weight_decay, decayed)
+    if config.name == "sgd":
+        return optax.chain(decay, optax.trace(config.momentum))
+    return optax.chain(optax.scale_by_adam(b1=config.momentum), decay)

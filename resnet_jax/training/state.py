@@ -1,0 +1,42 @@
+"""Everything that a train step changes."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_GROWTH_INTERVAL = 2000
+
+
+class LossScale(NamedTuple):
+    """Dynamic loss scaling for fp16, with the constants of PyTorch's `GradScaler`."""
+
+    scale: Any = np.float32(2**16)
+    good_steps: Any = np.int32(0)
+
+    def adjusted(self, finite: Array) -> "LossScale":
+        """Halved after an overflow, doubled after 2,000 steps without one."""
+        grow = self.good_steps + 1 >= _GROWTH_INTERVAL
+        scale = self.scale * jnp.where(finite, jnp.where(grow, 2.0, 1.0), 0.5)
+        good_steps = jnp.where(finite & ~grow, self.good_steps + 1, 0)
+        return LossScale(jnp.clip(scale, 1, 2.0**64), good_steps)
+
+
+class Totals(NamedTuple):
+    """Sums over the epoch's steps with a finite loss. They stay on the device until it ends."""
+
+    loss: Any = np.float32(0)
+    accuracy: Any = np.float32(0)
+    steps: Any = np.int32(0)
+
+
+class TrainState(NamedTuple):
+    params: Any
+    batch_stats: Any
+    opt_state: Any
+    step: Any = np.int32(0)
+    loss_scale: LossScale = LossScale()
+    totals: Totals = Totals()
+    nonfinite_steps: Any = np.int32(0)
+    """How many of the latest steps in a row had a loss that was NaN or infinite."""

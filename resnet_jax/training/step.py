@@ -1,0 +1,199 @@
+"""The train step. The trainer and every tool build it here, so their numbers agree."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from resnet_jax.config import Config
+from resnet_jax.models import weights
+from resnet_jax.models.build import build_model
+from resnet_jax.models.kernels import plan_kernels
+from resnet_jax.ops.flat import Flat, Packing
+from resnet_jax.runtime.compiler import compile_program
+from resnet_jax.runtime.devices import DATA_AXIS
+from resnet_jax.runtime.precision import PRECISIONS
+from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
+from resnet_jax.training.optimizer import Schedule, build_optimizer
+from resnet_jax.training.state import Totals, TrainState
+
+NORM_MOMENTUM = 0.1  # the share of each batch in the running statistics, as in PyTorch
+
+
+class StepReport(NamedTuple):
+    """What the host may read about a step, whenever it likes: unlike the state, never donated."""
+
+    loss: Array
+    nonfinite_steps: Array
+
+
+CompiledStep = Callable[[TrainState, Schedule, Array, Array], tuple[TrainState, StepReport]]
+
+
+class TrainStep:
+    """One step of one model on one mesh.
+
+    The step works on a *loaded* state: on the devices and, if the plan says so, with flat buffers.
+    `load` and `trees` convert from and to the ordinary trees that everything else sees.
+    """
+
+    def __init__(self, config: Config, num_classes: int, mesh: Mesh) -> None:
+        self.config, self.num_classes, self.mesh = config, num_classes, mesh
+        self.plan = plan_kernels(config, mesh.devices.flat[0].platform, mesh.size)
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self.batch_sharding = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
+        self._precision = PRECISIONS[config.precision]
+        self._model = build_model(config, num_classes, self.plan.layers(self._precision.dtype))
+        self._optimizer = build_optimizer(config.optimizer)
+        self.shapes = weights.variable_shapes(self._model)
+        self._params = Packing(self.shapes["params"])
+        self._stats = Packing(self.shapes["batch_stats"])
+        self._unpack = jax.jit(self._unpack_state)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes["params"]))
+
+    def initial_state(self) -> TrainState:
+        """The state before step 0, as NumPy trees."""
+        variables = weights.init_variables(self.shapes, self.config.seed)
+        slots = jax.eval_shape(self._optimizer.init, self.shapes["params"])
+        opt_state = jax.tree.map(lambda slot: np.zeros(slot.shape, slot.dtype), slots)
+        return TrainState(variables["params"], variables["batch_stats"], opt_state)
+
+    def load(self, state: TrainState) -> TrainState:
+        """Put a state of NumPy trees on the devices."""
+        return jax.device_put(self._pack_state(state), self.replicated)
+
+    def trees(self, loaded: TrainState) -> TrainState:
+        """A copy of the state as trees on the devices, which later steps leave alone."""
+        return self._unpack(loaded)
+
+    def lower(self, loaded: TrainState) -> jax.stages.Lowered:
+        config = self.config
+        whole, split = PartitionSpec(), PartitionSpec(DATA_AXIS)
+        sharded = jax.shard_map(
+            self._step,
+            mesh=self.mesh,
+            in_specs=(whole, whole, split, split),
+            out_specs=whole,
+            check_vma=False,  # gradients are averaged once, by hand
+        )
+        scalar = jax.ShapeDtypeStruct((), np.float32, sharding=self.replicated)
+        batch = partial(jax.ShapeDtypeStruct, sharding=self.batch_sharding)
+        size = config.data.image_size
+        images = batch((config.batch_size, size, size, 3), np.uint8)
+        labels = batch((config.batch_size,), np.int32)
+        with jax.default_matmul_precision(self._precision.products):
+            return jax.jit(sharded, donate_argnums=0).lower(
+                loaded, Schedule(scalar, scalar, scalar), images, labels
+            )
+
+    def compile(self, loaded: TrainState) -> CompiledStep:
+        """`(loaded, schedule, images, labels) -> (loaded, report)`. It consumes the state given."""
+        return compile_program(
+            self.lower(loaded),
+            self.mesh,
+            library_products=self.plan.name != "reference",
+            one_graph=self.plan.launch_bound,
+        )
+
+    def _step(
+        self, state: TrainState, schedule: Schedule, images: Array, labels: Array
+    ) -> tuple[TrainState, StepReport]:
+        """One device's share: `images` is uint8 `[batch, height, width, 3]`."""
+        params, stats, flat = state.params, state.batch_stats, self.plan.flat
+        if flat:
+            params, stats = self._params.unpack(params), self._stats.unpack(stats)
+        scale = state.loss_scale.scale if self._precision.scales_loss else 1.0
+
+        def objective(params: Any) -> tuple[Array, tuple[Array, Array, Any]]:
+            logits, changed = self._model.apply(
+                {"params": params, "batch_stats": stats},
+                normalize_images(images),
+                mutable="batch_stats",
+            )
+            with jax.named_scope("loss"):
+                loss = cross_entropy(logits, labels, self.config.label_smoothing).mean()
+                accuracy = (label_rank(logits, labels) == 0).mean()
+            return loss * scale, (loss, accuracy, changed["batch_stats"])
+
+        grads, (loss, accuracy, moments) = jax.grad(objective, has_aux=True)(params)
+        with jax.named_scope("optimizer"):
+            if flat:
+                grads, moments = self._params.pack(grads), self._stats.pack(moments)
+                # Or XLA adds the weight decay inside each gradient's product, from a copy.
+                grads = jax.tree.map(jax.lax.optimization_barrier, grads)
+            grads, moments, loss, accuracy = jax.lax.pmean(
+                (grads, moments, loss, accuracy), DATA_AXIS
+            )
+            grads = jax.tree.map(lambda grad: grad / scale, grads)
+            state = _count(self._update(state, schedule, grads, moments), loss, accuracy)
+        return state, StepReport(loss, state.nonfinite_steps)
+
+    def _update(
+        self, state: TrainState, schedule: Schedule, grads: Any, moments: Any
+    ) -> TrainState:
+        rate = schedule.rate(state.step)
+        updates, opt_state = self._optimizer.update(grads, state.opt_state, state.params)
+        updated = state._replace(
+            params=jax.tree.map(lambda p, u: p - rate * u, state.params, updates),
+            batch_stats=jax.tree.map(
+                lambda old, new: old + NORM_MOMENTUM * (new - old), state.batch_stats, moments
+            ),
+            opt_state=opt_state,
+        )
+        if not self._precision.scales_loss:
+            return updated
+        finite = all_finite((grads, moments))
+        updated = jax.tree.map(partial(jnp.where, finite), updated, state)
+        return updated._replace(loss_scale=state.loss_scale.adjusted(finite))
+
+    def _pack_state(self, state: TrainState) -> TrainState:
+        if not self.plan.flat:
+            return state
+        return state._replace(
+            params=self._params.pack(state.params),
+            batch_stats=self._stats.pack(state.batch_stats),
+            opt_state=_map_nodes(dict, self._params.pack, state.opt_state),
+        )
+
+    def _unpack_state(self, state: TrainState) -> TrainState:
+        if not self.plan.flat:
+            return state
+        return state._replace(
+            params=self._params.unpack(state.params),
+            batch_stats=self._stats.unpack(state.batch_stats),
+            opt_state=_map_nodes(Flat, self._params.unpack, state.opt_state),
+        )
+
+
+def all_finite(tree: Any) -> Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _count(state: TrainState, loss: Array, accuracy: Array) -> TrainState:
+    finite, totals = jnp.isfinite(loss), state.totals
+    return state._replace(
+        step=state.step + 1,
+        totals=Totals(
+            totals.loss + jnp.where(finite, loss, 0),
+            totals.accuracy + jnp.where(finite, accuracy, 0),
+            totals.steps + finite,
+        ),
+        nonfinite_steps=jnp.where(finite, 0, state.nonfinite_steps + 1),
+    )
+
+
+def _map_nodes(kind: type, convert: Callable[[Any], Any], tree: Any) -> Any:
+    """Convert the outermost nodes of one type: the optimizer's slots, but not its counters."""
+    return jax.tree.map(
+        lambda node: convert(node) if isinstance(node, kind) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
