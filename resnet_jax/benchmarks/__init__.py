@@ -1,0 +1,1 @@
+"""Benchmarks: each runs its cases and returns a record."""

@@ -1,0 +1,101 @@
+"""`bench train`: the trainer's step beside its peers', on one machine in one run."""
+
+import dataclasses
+import datetime
+import importlib.util
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from resnet_jax.config import override, settings
+from resnet_jax.errors import InputError, RunError
+from resnet_jax.measure.isolated import measure_alone
+from resnet_jax.measure.timing import Measurement
+from resnet_jax.measure.workload import DEFAULT_TORCH_MODES, FLAX, OURS, Workload
+
+FORMAT_VERSION = 1
+_CPU_TORCH_MODES = ("eager", "compile")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainBenchmark:
+    date: str
+    machine: dict[str, Any]
+    settings: dict[str, Any]
+    num_classes: int
+    results: list[Measurement]
+    """Ours first."""
+    fastest_peer: str | None
+    ratio_to_fastest_peer: float | None
+    skipped: dict[str, str]
+    """Modes that this device does not have, each with the reason."""
+    failed: dict[str, str]
+    benchmark: str = "train"
+    format_version: int = FORMAT_VERSION
+
+
+def bench_train(
+    workload: Workload, against: Sequence[str], torch_modes: Sequence[str] = DEFAULT_TORCH_MODES
+) -> TrainBenchmark:
+    peers: dict[str, Workload] = {}
+    if "torch" in against:
+        _require_torch()
+        workload = dataclasses.replace(workload, max_devices=1)  # all that the peer can use
+        peers |= {f"torch-{mode}": workload for mode in torch_modes}
+    if FLAX in against:
+        stock = override(workload.config, {"model.kernels": "reference"})
+        peers[FLAX] = dataclasses.replace(workload, config=stock)
+
+    log.info(f"Timing {OURS}...")
+    ours, machine = measure_alone(OURS, workload)
+    _require_sound(ours, ours.parameters)
+    assert machine is not None
+    on_cpu = machine["device"] == "cpu"
+
+    results, skipped, failed = [ours], {}, {}
+    for name, theirs in peers.items():
+        if on_cpu and name != FLAX and name.removeprefix("torch-") not in _CPU_TORCH_MODES:
+            skipped[name] = "CUDA graphs need a GPU"
+            continue
+        log.info(f"Timing {name}...")
+        try:
+            measurement, _ = measure_alone(name, theirs, on_cpu=on_cpu)
+            _require_sound(measurement, ours.parameters)
+            results.append(measurement)
+        except RunError as error:
+            failed[name] = str(error)
+
+    fastest = max(results[1:], key=lambda result: result.images_per_second, default=None)
+    places = ("workdir", "data.path")  # paths hold user names, and records get posted
+    return TrainBenchmark(
+        date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        machine=machine,
+        settings={k: v for k, v in settings(workload.config).items() if k not in places},
+        num_classes=workload.num_classes,
+        results=results,
+        fastest_peer=fastest.implementation if fastest else None,
+        ratio_to_fastest_peer=(
+            ours.images_per_second / fastest.images_per_second if fastest else None
+        ),
+        skipped=skipped,
+        failed=failed,
+    )
+
+
+def _require_torch() -> None:
+    if not all(importlib.util.find_spec(name) for name in ("torch", "torchvision")):
+        raise InputError(
+            "--against torch needs the torch extra: make install EXTRAS=torch, "
+            "or pip install torch torchvision."
+        )
+
+
+def _require_sound(result: Measurement, parameters: int) -> None:
+    if not math.isfinite(result.final_loss):
+        raise RunError(f"{result.implementation}'s loss is not finite, so its time does not count.")
+    if result.parameters != parameters:
+        raise RunError(f"It has {result.parameters:,} parameters, and ours has {parameters:,}.")

@@ -1,0 +1,35 @@
+"""The command line: arguments in, text out.
+
+A command's module imports JAX only inside `run`, so that `--help` and a config error are instant.
+"""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from resnet_jax.cli import bench, output, train
+from resnet_jax.errors import Error
+
+INTERRUPTED = 75
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="resnet-jax", description="Train ResNets fast, and measure the GPU that does it."
+    )
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    train.add_parser(commands)
+    bench.add_parser(commands)
+    args = parser.parse_args(argv)
+
+    # XLA logs pages of internals for faults that it recovers from or that we explain.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    output.show_log_messages()
+    try:
+        status: int = args.run(args)
+    except Error as error:
+        return output.fail(str(error), error.exit_status, as_json=args.json)
+    except KeyboardInterrupt:
+        message = "Interrupted. The same command continues a run from its last checkpoint."
+        return output.fail(message, INTERRUPTED, as_json=args.json)
+    return status

@@ -1,0 +1,78 @@
+"""Arguments that several commands share."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from resnet_jax.config import Config, check, override
+from resnet_jax.errors import InputError
+from resnet_jax.recipes import load_recipe, recipe_names
+
+_FLAGS = {
+    "--data": ("data.path", "DIR", "the data set's folder"),
+    "--workdir": ("workdir", "DIR", "the run's folder (default: checkpoints/<recipe>)"),
+    "--batch-size": ("batch_size", "N", "images a step, over all devices"),
+    "--epochs": ("epochs", "N", "passes over the training set"),
+    "--lr": ("optimizer.lr", "X", "the peak learning rate"),
+}
+
+
+def add_command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], int], summary: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    recipes = f"a recipe's file, or one of: {', '.join(recipe_names())}"
+    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=recipes)
+    for flag, (key, metavar, text) in _FLAGS.items():
+        parser.add_argument(flag, dest=key, metavar=metavar, help=text)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="any setting, such as precision=bf16 or model.name=resnet18; may be repeated",
+    )
+
+
+def changes(args: argparse.Namespace) -> dict[str, str]:
+    """The settings given on the command line. A flag wins over `--set`."""
+    found = {}
+    for item in args.set:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as seed=1, but got {item!r}.")
+        found[key.strip()] = value
+    flags = {key: getattr(args, key) for key, _, _ in _FLAGS.values()}
+    return found | {key: value for key, value in flags.items() if value is not None}
+
+
+def read_config(args: argparse.Namespace) -> Config:
+    config = override(load_recipe(args.config), changes(args))
+    check(config)
+    return config
+
+
+def list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    """An argument type for a comma-separated choice."""
+
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return names
+
+    return parse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

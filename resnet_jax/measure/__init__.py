@@ -1,0 +1,1 @@
+"""Timing, and the peers that we are timed against."""

@@ -1,0 +1,52 @@
+"""Time the trainer's own step. With `model.kernels=reference` it is the stock Flax peer."""
+
+import time
+
+import jax
+
+from resnet_jax.measure.timing import Measurement, time_steps
+from resnet_jax.measure.workload import RATE, Workload
+from resnet_jax.runtime import devices
+from resnet_jax.runtime.compiler import enable_compile_cache
+from resnet_jax.runtime.machine import Machine, describe_machine
+from resnet_jax.training.optimizer import Schedule
+from resnet_jax.training.step import TrainStep
+
+
+def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machine]:
+    config = workload.config
+    mesh = devices.data_mesh(config.batch_size, workload.max_devices)
+    enable_compile_cache()
+    step = TrainStep(config, workload.num_classes, mesh)
+    with devices.memory_advice(config):
+        state = step.load(step.initial_state())
+        schedule = jax.device_put(Schedule.constant(RATE), step.replicated)
+        images, labels = jax.device_put(workload.synthetic_batch(), step.batch_sharding)
+
+        start = time.perf_counter()
+        compiled = step.compile(state)
+        state, report = jax.block_until_ready(compiled(state, schedule, images, labels))
+        compile_seconds = time.perf_counter() - start
+
+        def run() -> None:
+            nonlocal state, report
+            state, report = compiled(state, schedule, images, labels)
+
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        timing = time_steps(
+            run, lambda: jax.block_until_ready(state), workload.method, on_cpu=on_cpu
+        )
+    measurement = Measurement.of(
+        implementation,
+        timing,
+        config.batch_size,
+        compile_seconds=compile_seconds,
+        peak_memory_bytes=devices.peak_memory_bytes(mesh),
+        parameters=step.parameter_count,
+        final_loss=float(report.loss),
+        details={
+            "kernels": str(step.plan),
+            "effective_precision": devices.effective_precision(config.precision, mesh),
+        },
+    )
+    return measurement, describe_machine(mesh)

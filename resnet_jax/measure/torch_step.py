@@ -1,0 +1,92 @@
+"""Time the PyTorch peer in one of its modes, each at the best settings that we know."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from resnet_jax.errors import RunError
+from resnet_jax.measure.timing import WARMUP_STEPS, Measurement, time_steps
+from resnet_jax.measure.torch_model import Objective, build_model, build_optimizer
+from resnet_jax.measure.workload import RATE, Workload
+
+# `torch.compile`'s mode for each of ours, and whether we then capture the whole step in a graph.
+_MODES = {
+    "eager": (None, False),
+    "compile": ("default", False),
+    "reduce-overhead": ("reduce-overhead", False),
+    "cuda-graph": ("default", True),
+    "max-autotune": ("max-autotune-no-cudagraphs", True),
+}
+
+Step = Callable[[], torch.Tensor]
+
+
+def measure(mode: str, workload: Workload, *, on_cpu: bool) -> Measurement:
+    if not on_cpu and not torch.cuda.is_available():
+        raise RunError("PyTorch sees no GPU, so it cannot be compared. Install a GPU build of it.")
+    config, device = workload.config, "cpu" if on_cpu else "cuda"
+    torch.manual_seed(config.seed)
+    torch.backends.cudnn.benchmark = True
+    tf32 = config.precision != "fp32"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+
+    model = build_model(config.model, workload.num_classes).to(memory_format=torch.channels_last)
+    objective: Any = Objective(config, model).to(device)
+    optimizer = build_optimizer(config, model, RATE)
+    scaler = torch.GradScaler(device, enabled=config.precision == "fp16")
+    images, labels = (torch.from_numpy(array).to(device) for array in workload.synthetic_batch())
+    labels = labels.long()
+    compile_mode, whole_graph = _MODES[mode]
+    if compile_mode:
+        objective = torch.compile(objective, mode=compile_mode)
+
+    def plain_step() -> torch.Tensor:
+        if mode == "reduce-overhead":
+            torch.compiler.cudagraph_mark_step_begin()
+        optimizer.zero_grad(set_to_none=True)
+        loss: torch.Tensor = objective(images, labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.detach()
+
+    wait = torch.cpu.synchronize if on_cpu else torch.cuda.synchronize
+    start = time.perf_counter()
+    step = _as_graph(plain_step) if whole_graph else plain_step
+    for _ in range(WARMUP_STEPS):  # reduce-overhead records its graphs on the second and third
+        step()
+    wait()
+    compile_seconds = time.perf_counter() - start
+
+    timing = time_steps(step, wait, workload.method, on_cpu=on_cpu)
+    return Measurement.of(
+        f"torch-{mode}",
+        timing,
+        config.batch_size,
+        compile_seconds=compile_seconds,
+        peak_memory_bytes=None if on_cpu else torch.cuda.max_memory_allocated(),
+        parameters=sum(p.numel() for p in model.parameters()),
+        final_loss=step().item(),
+        details={"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()},
+    )
+
+
+def _as_graph(step: Step) -> Step:
+    """Capture forward, backward and optimizer as one CUDA graph, after a warm-up off-stream."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(WARMUP_STEPS):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = step()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return loss
+
+    return replay

@@ -1,0 +1,48 @@
+import types
+
+import pytest
+
+from resnet_jax.benchmarks import train
+from resnet_jax.config import Config
+from resnet_jax.errors import RunError
+from resnet_jax.measure import timing
+from resnet_jax.measure.timing import Measurement, Method, Timing
+from resnet_jax.measure.workload import Workload
+
+
+def test_timing_waits_for_an_asynchronous_device(monkeypatch):
+    device = types.SimpleNamespace(clock=0.0, queued=9.0)  # work left over from compiling
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: device.clock))
+
+    def step():
+        device.queued += 1 / 128
+
+    def wait():
+        device.clock, device.queued = device.clock + device.queued, 0
+
+    assert timing.time_steps(step, wait, Method(), on_cpu=False) == Timing(64, [1000 / 128] * 5)
+
+
+@pytest.mark.parametrize(
+    ("device", "fastest", "ratio", "skipped"),
+    [("NVIDIA H100", "torch-cuda-graph", 1.2, 0), ("cpu", "flax", 1.5, 2)],
+)
+def test_the_ratio_is_to_the_fastest_sound_peer(monkeypatch, device, fastest, ratio, skipped):
+    step_ms = {"resnet-jax": 10, "torch-eager": 30, "torch-reduce-overhead": 1, "flax": 15}
+    step_ms["torch-cuda-graph"] = 12
+
+    def measure_alone(name, workload, on_cpu=False):
+        assert workload.max_devices == 1
+        if name not in step_ms:
+            raise RunError("no compiler")
+        loss = float("nan") if name == "torch-reduce-overhead" else 1.0
+        rest = {"compile_seconds": 0, "peak_memory_bytes": 0, "parameters": 1, "final_loss": loss}
+        rounds = Timing(1, [step_ms[name], step_ms[name], 99])
+        return Measurement.of(name, rounds, 8, **rest), {"device": device}
+
+    monkeypatch.setattr(train, "measure_alone", measure_alone)
+    monkeypatch.setattr(train, "_require_torch", lambda: None)
+    record = train.bench_train(Workload(Config(), 10, Method()), ["torch", "flax"])
+    assert (record.fastest_peer, len(record.skipped)) == (fastest, skipped)
+    assert record.ratio_to_fastest_peer == pytest.approx(ratio)
+    assert record.failed["torch-compile"] == "no compiler"

@@ -1,0 +1,63 @@
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from resnet_jax.config import Config, check, override, settings
+from resnet_jax.errors import InputError
+from resnet_jax.recipes import load_recipe, recipe_names
+from tests.datasets import write
+
+
+def test_tiny_is_the_stated_recipe():
+    tiny = settings(load_recipe("tiny"))
+    stated = {"batch_size": 32, "epochs": 50, "optimizer.lr": 0.01, "precision": "tf32"}
+    stated |= {"data.image_size": 64, "model.stem": "imagenet", "data.flip": True}
+    assert stated.items() <= tiny.items()
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_every_setting_survives_being_typed_out(name):
+    config = load_recipe(name)
+    typed = {key: str(value) for key, value in settings(config).items() if value is not None}
+    assert config.name == name
+    assert override(Config(), typed) == config
+
+
+def test_any_text_is_accepted_as_the_right_type_or_refused_by_name():
+    rng, defaults = random.Random(0), settings(Config())
+    for _ in range(3000):
+        key = rng.choice(list(defaults))
+        pieces = ["1", "0", "-", ".", "e", "9", "nan", "inf", " ", "true", "none", "é", "auto", "²"]
+        text = "".join(rng.choices(pieces, k=rng.randrange(4)))
+        try:
+            check(config := override(Config(), {key: text}))
+        except InputError as error:
+            outcome = key in str(error)
+        else:
+            outcome = defaults[key] is None or type(settings(config)[key]) is type(defaults[key])
+        assert outcome, (key, text)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("Config(batchsize=4)", "line 3: There is no setting 'batchsize'. Did you mean batch_size"),
+        ("Config(epochs=2.5)", "epochs is 2.5, but must be a whole number"),
+        ("Config(epochs=True)", "must be a whole number"),
+        ("Config(model='resnet18')", "model must be a ModelConfig"),
+        ("{'epochs': 1}", "must define get_config"),
+        ("1 / 0", "line 3: ZeroDivisionError"),
+        ("Config(", "SyntaxError"),
+    ],
+)
+def test_a_faulty_recipe_is_explained(tmp_path, body, message):
+    source = f"from resnet_jax.config import Config\ndef get_config():\n    return {body}\n"
+    with pytest.raises(InputError, match=f"mine.py.*{message}"):
+        load_recipe(write(tmp_path / "mine.py", source))
+
+
+def test_the_docs_list_every_setting():
+    page = (Path(__file__).parents[1] / "docs" / "training.md").read_text()
+    assert set(settings(Config())) <= set(re.findall(r"^\| `([\w.]+)` \|", page, re.M))
