@@ -1,7 +1,7 @@
 """Stopping a run whose loss stays NaN or infinite, without ever waiting for the device."""
 
 from resnet_jax.errors import RunError
-from resnet_jax.training.step import StepReport
+from resnet_jax.training.state import StepReport
 
 PATIENCE_STEPS = 25
 """In fp16 a step that overflows is skipped, and a few of those in a row are normal."""
@@ -20,7 +20,7 @@ class DivergenceWatch:
             self._watched = steps_done, report
             for value in report:
                 value.copy_to_host_async()
-        elif self._watched[1].loss.is_ready():  # type: ignore[attr-defined]
+        elif self._watched[1].loss.is_ready():
             (steps_done, report), self._watched = self._watched, None
             self.loss = float(report.loss)
             if (streak := int(report.nonfinite_steps)) >= PATIENCE_STEPS:

@@ -1,11 +1,13 @@
 """`training_log.csv` and the TensorBoard scalars: two views of a run's history."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from tensorboardX import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from resnet_jax.runtime.paths import write_text
 from resnet_jax.training.history import Epoch
@@ -32,12 +34,14 @@ def write_csv(workdir: Path, history: Sequence[Epoch]) -> None:
 
 
 class Logs:
+    # Not tensorboardX, which imports PyTorch wherever that is installed: six seconds of start-up.
+
     def __init__(self, workdir: Path) -> None:
         self._workdir = workdir
         folder = workdir / "tensorboard"
-        # Files are named by the second, so a prompt restart would overwrite the one before.
-        suffix = f".{len(list(folder.glob('events.*')))}"
-        self._events = SummaryWriter(str(folder), filename_suffix=suffix, flush_secs=5)
+        folder.mkdir(exist_ok=True)
+        self._events = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("xb"))
+        self._write(file_version="brain.Event:2")
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +51,10 @@ class Logs:
 
     def add_latest(self, history: Sequence[Epoch]) -> None:
         write_csv(self._workdir, history)
-        for column, tag in _TAGS.items():
-            self._events.add_scalar(tag, getattr(history[-1], column), history[-1].epoch)
+        row = history[-1]
+        values = [{"tag": tag, "simple_value": getattr(row, name)} for name, tag in _TAGS.items()]
+        self._write(step=row.epoch, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()

@@ -55,7 +55,7 @@ class Loop:
                 if not (
                     totals.steps and all(np.isfinite(x).all() for x in jax.tree.leaves(on_host))
                 ):
-                    raise diverged(epoch * per_epoch, int(on_host.nonfinite_steps))
+                    raise diverged(epoch * per_epoch, int(on_host.latest.nonfinite_steps))
                 with TraceAnnotation("evaluation"):
                     scores = self._evaluate(trees.params, trees.batch_stats, self._loader)
                 del trees

@@ -31,6 +31,12 @@ class Totals(NamedTuple):
     steps: Any = np.int32(0)
 
 
+class StepReport(NamedTuple):
+    loss: Any = np.float32(0)
+    nonfinite_steps: Any = np.int32(0)
+    """How many of the latest steps in a row had a loss that was NaN or infinite."""
+
+
 class TrainState(NamedTuple):
     params: Any
     batch_stats: Any
@@ -38,5 +44,4 @@ class TrainState(NamedTuple):
     step: Any = np.int32(0)
     loss_scale: LossScale = LossScale()
     totals: Totals = Totals()
-    nonfinite_steps: Any = np.int32(0)
-    """How many of the latest steps in a row had a loss that was NaN or infinite."""
+    latest: StepReport = StepReport()

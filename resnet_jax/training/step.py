@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,13 @@ from resnet_jax.models.kernels import plan_kernels
 from resnet_jax.ops.flat import Flat, Packing
 from resnet_jax.runtime.compiler import compile_program
 from resnet_jax.runtime.devices import DATA_AXIS
+from resnet_jax.runtime.graphs import FixedInputs, copy
 from resnet_jax.runtime.precision import PRECISIONS
 from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
 from resnet_jax.training.optimizer import Schedule, build_optimizer
-from resnet_jax.training.state import Totals, TrainState
+from resnet_jax.training.state import StepReport, Totals, TrainState
 
 NORM_MOMENTUM = 0.1  # the share of each batch in the running statistics, as in PyTorch
-
-
-class StepReport(NamedTuple):
-    """What the host may read about a step, whenever it likes: unlike the state, never donated."""
-
-    loss: Array
-    nonfinite_steps: Array
-
 
 CompiledStep = Callable[[TrainState, Schedule, Array, Array], tuple[TrainState, StepReport]]
 
@@ -75,7 +68,6 @@ class TrainStep:
         return self._unpack(loaded)
 
     def lower(self, loaded: TrainState) -> jax.stages.Lowered:
-        config = self.config
         whole, split = PartitionSpec(), PartitionSpec(DATA_AXIS)
         sharded = jax.shard_map(
             self._step,
@@ -85,27 +77,42 @@ class TrainStep:
             check_vma=False,  # gradients are averaged once, by hand
         )
         scalar = jax.ShapeDtypeStruct((), np.float32, sharding=self.replicated)
-        batch = partial(jax.ShapeDtypeStruct, sharding=self.batch_sharding)
-        size = config.data.image_size
-        images = batch((config.batch_size, size, size, 3), np.uint8)
-        labels = batch((config.batch_size,), np.int32)
         with jax.default_matmul_precision(self._precision.products):
             return jax.jit(sharded, donate_argnums=0).lower(
-                loaded, Schedule(scalar, scalar, scalar), images, labels
+                loaded, Schedule(scalar, scalar, scalar), *self._batch_shapes()
             )
 
     def compile(self, loaded: TrainState) -> CompiledStep:
-        """`(loaded, schedule, images, labels) -> (loaded, report)`. It consumes the state given."""
-        return compile_program(
+        """`(loaded, schedule, images, labels) -> (loaded, report)`.
+
+        It consumes the state that it is given. The report is a copy, which the host may read at
+        any later time.
+        """
+        program = compile_program(
             self.lower(loaded),
             self.mesh,
             library_products=self.plan.name != "reference",
             one_graph=self.plan.launch_bound,
         )
+        fixed = FixedInputs(self._batch_shapes()) if self.plan.launch_bound else None
+
+        def run(
+            state: TrainState, schedule: Schedule, images: Array, labels: Array
+        ) -> tuple[TrainState, StepReport]:
+            batch = fixed.holding((images, labels)) if fixed else (images, labels)
+            state = program(state, schedule, *batch)
+            return state, copy(state.latest)
+
+        return run
+
+    def _batch_shapes(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        batch, size = self.config.batch_size, self.config.data.image_size
+        shaped = partial(jax.ShapeDtypeStruct, sharding=self.batch_sharding)
+        return shaped((batch, size, size, 3), np.uint8), shaped((batch,), np.int32)
 
     def _step(
         self, state: TrainState, schedule: Schedule, images: Array, labels: Array
-    ) -> tuple[TrainState, StepReport]:
+    ) -> TrainState:
         """One device's share: `images` is uint8 `[batch, height, width, 3]`."""
         params, stats, flat = state.params, state.batch_stats, self.plan.flat
         if flat:
@@ -133,8 +140,7 @@ class TrainStep:
                 (grads, moments, loss, accuracy), DATA_AXIS
             )
             grads = jax.tree.map(lambda grad: grad / scale, grads)
-            state = _count(self._update(state, schedule, grads, moments), loss, accuracy)
-        return state, StepReport(loss, state.nonfinite_steps)
+            return _count(self._update(state, schedule, grads, moments), loss, accuracy)
 
     def _update(
         self, state: TrainState, schedule: Schedule, grads: Any, moments: Any
@@ -186,7 +192,7 @@ def _count(state: TrainState, loss: Array, accuracy: Array) -> TrainState:
             totals.accuracy + jnp.where(finite, accuracy, 0),
             totals.steps + finite,
         ),
-        nonfinite_steps=jnp.where(finite, 0, state.nonfinite_steps + 1),
+        latest=StepReport(loss, jnp.where(finite, 0, state.latest.nonfinite_steps + 1)),
     )
 
 

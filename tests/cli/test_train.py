@@ -77,6 +77,11 @@ def test_help_and_config_errors_do_not_import_jax():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 2
 
 
+def test_training_imports_no_pytorch_even_where_it_is_installed(torch):
+    code = "import sys, resnet_jax.training.run; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
 def test_from_a_wheel_tiny_without_data_trains_the_demo_past_80_percent(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

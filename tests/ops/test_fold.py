@@ -81,7 +81,7 @@ def test_fold_is_no_less_accurate_than_stock_flax(case, precision, record_proper
     with jax.default_matmul_precision("highest" if precision == "fp32" else "default"):
         ours, stock = (errors(f, main, residual, dtype) for f in (fold, stock_flax))
     record_property("errors", {name: (ours[name], stock[name]) for name in ours})
-    # Where nothing cancels, both are a rounding or two from the truth, and either may be nearer.
-    margin = 1 if case in HARD else 1.5
+    # Where nothing cancels, the output's own rounding is most of both errors.
+    margin = 1 if case in HARD else 1.1
     for name, error in ours.items():
         assert error <= margin * stock[name] + 5e-7, f"{name}: {ours} against {stock}"

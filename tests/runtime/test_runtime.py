@@ -1,9 +1,11 @@
 import jax
+import numpy as np
 import pytest
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.runtime import devices, gpu_check, paths
+from resnet_jax.runtime.graphs import FixedInputs, copy
 from tests.datasets import write
 
 
@@ -62,6 +64,19 @@ def test_out_of_memory_gives_advice_and_other_faults_pass():
         jax.numpy.ones(2**48, "uint8").block_until_ready()
     with pytest.raises(ValueError, match="other"), devices.memory_advice(Config()):
         raise ValueError("other")
+
+
+def test_fixed_inputs_hold_each_batch_at_one_address_and_a_copy_outlives_it():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    fixed = FixedInputs((jax.ShapeDtypeStruct((64,), np.int32, sharding=sharding),))
+    batches = [jax.device_put(np.arange(64, dtype=np.int32) + n, sharding) for n in range(4)]
+    addresses, copies = set(), []
+    for batch in batches:
+        (held,) = fixed.holding((batch,))
+        addresses.add(held.unsafe_buffer_pointer())
+        copies.append(copy(held).block_until_ready())
+    assert len(addresses) == 1
+    np.testing.assert_array_equal(copies, batches)
 
 
 def test_a_cache_that_cannot_be_written_only_warns(tmp_path, monkeypatch, caplog):

@@ -10,7 +10,7 @@ from input_pipeline.loader import Batch
 from resnet_jax.errors import RunError
 from resnet_jax.training.divergence import PATIENCE_STEPS, DivergenceWatch
 from resnet_jax.training.feed import Feed
-from resnet_jax.training.step import StepReport
+from resnet_jax.training.state import StepReport
 
 
 class Result:
