@@ -28,9 +28,9 @@ PADDING = -1
 
 class Batch(NamedTuple):
     images: np.ndarray
-    """uint8 `[batch, size, size, 3]`"""
+    """uint8 `[..., batch, size, size, 3]`"""
     labels: np.ndarray
-    """int32 `[batch]`"""
+    """int32 `[..., batch]`"""
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,11 @@ class Loader:
         self._order = functools.lru_cache(2)(epoch_order)
         self._order_lock = threading.Lock()
 
-    def train_batch(self, step: int) -> Batch:
-        """An epoch is one shuffle of the set, less the images that do not fill its last batch."""
+    def train_window(self, first_step: int, steps: int = 1) -> Batch:
+        """The batches of consecutive steps, stacked: `[steps, batch, ...]`."""
         settings, split = self.settings, self.dataset.train
-        epoch, number = divmod(step, self.steps_per_epoch)
-        with self._order_lock:  # or every worker would shuffle the new epoch at once
-            order = self._order(settings.seed, epoch, len(split))
-        indices = order[number * settings.batch_size :][: settings.batch_size]
-        positions = step * settings.batch_size + np.arange(settings.batch_size)
+        indices = np.concatenate([self._indices(first_step + n) for n in range(steps)])
+        positions = first_step * settings.batch_size + np.arange(len(indices))
 
         if settings.crop == "resized":
             draws = uniform(settings.seed, Stream.CROP, positions, crops.RESIZED_CROP_DRAWS)
@@ -87,7 +84,16 @@ class Loader:
         if settings.flip:
             flipped = uniform(settings.seed, Stream.FLIP, positions)[:, 0] < 0.5
             images[flipped] = images[flipped].take(np.arange(settings.image_size)[::-1], axis=2)
-        return Batch(images, split.labels[indices])
+        return Batch(
+            images.reshape(steps, -1, *self._shape), split.labels[indices].reshape(steps, -1)
+        )
+
+    def _indices(self, step: int) -> np.ndarray:
+        """An epoch is one shuffle of the set, less the images that do not fill its last batch."""
+        epoch, number = divmod(step, self.steps_per_epoch)
+        with self._order_lock:  # or every worker would shuffle the new epoch at once
+            order = self._order(self.settings.seed, epoch, len(self.dataset.train))
+        return order[number * self.settings.batch_size :][: self.settings.batch_size]
 
     def val_batch(self, number: int) -> Batch:
         split, size = self.dataset.val, self.settings.batch_size
@@ -97,24 +103,27 @@ class Loader:
         batch.labels[: len(indices)] = split.labels[indices]
         return batch
 
-    def train_batches(
-        self, start: int, stop: int
+    def train_windows(
+        self, start: int, stop: int, steps: int = 1
     ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-        return self._prefetched(self.train_batch, start, stop)
+        """The windows that cover the steps from `start` to `stop`. Each begins at a multiple of
+        `steps`, so a step's row is its number modulo that."""
+        make = functools.partial(self.train_window, steps=steps)
+        return self._prefetched(make, range(start - start % steps, stop, steps), steps)
 
     def val_batches(self) -> contextlib.AbstractContextManager[Iterator[Batch]]:
         """Every validation image exactly once."""
-        return self._prefetched(self.val_batch, 0, self.val_steps)
+        return self._prefetched(self.val_batch, range(self.val_steps), 1)
 
     @contextlib.contextmanager
     def _prefetched(
-        self, make: Callable[[int], Batch], start: int, stop: int
+        self, make: Callable[[int], Batch], numbers: range, batches_each: int
     ) -> Iterator[Iterator[Batch]]:
         # Grain's elements are whole batches: it spends up to 0.4 ms on each, whatever its size.
-        batch_bytes = self.settings.batch_size * math.prod(self._shape)
-        ahead = max(1, min(2 * self.workers, BUFFER_BYTES // batch_bytes))
+        each_bytes = batches_each * self.settings.batch_size * math.prod(self._shape)
+        ahead = max(1, min(2 * self.workers, BUFFER_BYTES // each_bytes))
         options = grain.ReadOptions(min(self.workers, ahead), prefetch_buffer_size=ahead)
-        batches = grain.MapDataset.range(start, stop).map(make).to_iter_dataset(options).__iter__()
+        batches = grain.MapDataset.source(numbers).map(make).to_iter_dataset(options).__iter__()
         try:
             yield batches
         finally:

@@ -3,6 +3,7 @@
 import time
 
 import jax
+import numpy as np
 
 from resnet_jax.measure.timing import Measurement, time_steps
 from resnet_jax.measure.workload import RATE, Workload
@@ -21,16 +22,17 @@ def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machi
     with devices.memory_advice(config):
         state = step.load(step.initial_state())
         schedule = jax.device_put(Schedule.constant(RATE), step.replicated)
-        images, labels = jax.device_put(workload.synthetic_batch(), step.batch_sharding)
+        window = [np.stack([array] * step.plan.window) for array in workload.synthetic_batch()]
 
         start = time.perf_counter()
         compiled = step.compile(state)
-        state, report = jax.block_until_ready(compiled(state, schedule, images, labels))
+        compiled.show(*jax.device_put(window, step.window_sharding))
+        state = jax.block_until_ready(compiled(state, schedule))
         compile_seconds = time.perf_counter() - start
 
         def run() -> None:
-            nonlocal state, report
-            state, report = compiled(state, schedule, images, labels)
+            nonlocal state
+            state = compiled(state, schedule)
 
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         timing = time_steps(
@@ -43,7 +45,7 @@ def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machi
         compile_seconds=compile_seconds,
         peak_memory_bytes=devices.peak_memory_bytes(mesh),
         parameters=step.parameter_count,
-        final_loss=float(report.loss),
+        final_loss=float(state.latest.loss),
         details={
             "kernels": str(step.plan),
             "effective_precision": devices.effective_precision(config.precision, mesh),

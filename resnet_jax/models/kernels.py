@@ -16,6 +16,9 @@ _FOLD_FROM_ELEMENTS = 3_000_000
 _FOLD_FROM_ROWS_PER_CHANNEL = 32
 # Below this many elements in the first stage, a GPU runs kernels faster than a host launches them.
 _LAUNCH_BOUND_BELOW = 8_000_000
+# Fetching and sending a batch, however small, can cost the host as much as such a step takes.
+_WINDOW_STEPS = 32
+_WINDOW_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class KernelPlan:
     folded_blocks: int
     blocks: int
     launch_bound: bool
+    window: int
+    """How many steps' batches go to the device at once."""
 
     @property
     def flat(self) -> bool:
@@ -56,12 +61,15 @@ def plan_kernels(config: Config, platform: str, devices: int) -> KernelPlan:
         large = platform == "cpu" or rows * channels >= _FOLD_FROM_ELEMENTS
         return choice == "xla" or (large and rows >= _FOLD_FROM_ROWS_PER_CHANNEL * channels)
 
+    launch_bound = platform == "gpu" and math.prod(shapes[0]) < _LAUNCH_BOUND_BELOW
+    batch_bytes = 3 * config.batch_size * config.data.image_size**2
     return KernelPlan(
         name="reference" if choice == "reference" else "xla",
         folded_shapes=frozenset(shape for shape in shapes if folds(*shape)),
         folded_blocks=sum(n for n, shape in zip(depths, shapes, strict=True) if folds(*shape)),
         blocks=sum(depths),
-        launch_bound=platform == "gpu" and math.prod(shapes[0]) < _LAUNCH_BOUND_BELOW,
+        launch_bound=launch_bound,
+        window=max(1, min(_WINDOW_STEPS, _WINDOW_BYTES // batch_bytes)) if launch_bound else 1,
     )
 
 

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-# XLA lets the host run 32 programs ahead, and each may hold on to a batch.
-_BATCHES_IN_FLIGHT = 40
+_INPUTS_ALIVE = 8  # prefetched, or held by programs that are still queued
 _SPARE_BYTES = 2**25
 
 
 class FixedInputs:
-    """One home on the devices for each batch in turn."""
+    """One home on the devices for each input in turn."""
 
     def __init__(self, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> None:
         self._slots = tuple(jax.device_put(np.zeros(s.shape, s.dtype), s.sharding) for s in shapes)
@@ -26,7 +25,7 @@ class FixedInputs:
         # space, which short-lived arrays keep shifting. The allocator prefers the smallest gap
         # that fits, so leave it one for them: allocate two blocks, and free the first.
         shards = [slot.addressable_shards for slot in self._slots]
-        size = _SPARE_BYTES + _BATCHES_IN_FLIGHT * sum(shard[0].data.nbytes for shard in shards)
+        size = _SPARE_BYTES + _INPUTS_ALIVE * sum(shard[0].data.nbytes for shard in shards)
         self._fences = []
         for shard in shards[0]:
             gap, fence = (
@@ -36,14 +35,15 @@ class FixedInputs:
             gap.delete()
             self._fences.append(fence)
 
-    def holding(self, batch: tuple[Array, ...]) -> tuple[Array, ...]:
-        """A copy of `batch`, valid until the next call."""
-        self._slots = _overwrite(self._slots, batch)
+    def holding(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
+        """A copy of `inputs`, valid until the next call."""
+        self._slots = overwrite(self._slots, inputs)
         return self._slots
 
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
-def _overwrite(_: Any, values: Any) -> Any:
+def overwrite(old: Any, values: Any) -> Any:
+    """`values`, at the addresses of `old`, which is consumed."""
     return jax.tree.map(jnp.copy, values)
 
 

@@ -22,7 +22,7 @@ class DivergenceWatch:
                 value.copy_to_host_async()
         elif self._watched[1].loss.is_ready():
             (steps_done, report), self._watched = self._watched, None
-            self.loss = float(report.loss)
+            self.loss = float(report.loss) or None  # zero before the first step
             if (streak := int(report.nonfinite_steps)) >= PATIENCE_STEPS:
                 raise diverged(steps_done, streak)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from input_pipeline.loader import PADDING, Loader
 from resnet_jax.models.build import build_model
@@ -40,8 +40,8 @@ class Evaluator:
 
     def __call__(self, params: Any, batch_stats: Any, loader: Loader) -> Scores:
         variables = {"params": params, "batch_stats": batch_stats}
-        sums = []
-        with loader.val_batches() as batches, Feed(batches, self._step.batch_sharding) as feed:
+        sums, split = [], NamedSharding(self._step.mesh, PartitionSpec(DATA_AXIS))
+        with loader.val_batches() as batches, Feed(batches, split) as feed:
             for _ in range(loader.val_steps):
                 arguments = (variables, *feed.next())
                 self._compiled = self._compiled or self._compile(arguments)

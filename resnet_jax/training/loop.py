@@ -9,6 +9,7 @@ import numpy as np
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from input_pipeline.loader import Loader
+from resnet_jax.runtime import graphs
 from resnet_jax.training.checkpoint import Checkpoints, RunRecord
 from resnet_jax.training.display import Display
 from resnet_jax.training.divergence import DivergenceWatch, diverged
@@ -27,6 +28,8 @@ class Loop:
     def __init__(self, step: TrainStep, loader: Loader, display: Display) -> None:
         self._step, self._loader, self._display = step, loader, display
         self._schedule = Schedule.of(step.config, loader.steps_per_epoch)
+        self._device_schedule = jax.device_put(self._schedule, step.replicated)
+        self._no_totals = jax.device_put(Totals(), step.replicated)
         self._evaluate = Evaluator(step)
         self._watch = DivergenceWatch()
 
@@ -34,13 +37,14 @@ class Loop:
         self, state: TrainState, record: RunRecord, checkpoints: Checkpoints, workdir: Path
     ) -> RunRecord:
         step, config, per_epoch = self._step, self._step.config, self._loader.steps_per_epoch
+        self._first_step, last_step = int(state.step), config.epochs * per_epoch
+        state = step.load(state)
         with (
-            self._loader.train_batches(int(state.step), config.epochs * per_epoch) as batches,
-            Feed(batches, step.batch_sharding) as feed,
+            self._loader.train_windows(self._first_step, last_step, step.plan.window) as windows,
+            Feed(windows, step.window_sharding) as feed,
             Logs(workdir) as logs,
         ):
             start = time.perf_counter()
-            state = step.load(state)
             self._compiled = step.compile(state)
             self._display.say(f"Compiled the step in {time.perf_counter() - start:.1f} s.")
 
@@ -85,16 +89,16 @@ class Loop:
     def _train_epoch(self, state: TrainState, epoch: int, feed: Feed) -> TrainState:
         """Dispatch the epoch's steps. Nothing here waits for the device."""
         config, steps = self._step.config, self._loader.steps_per_epoch
-        schedule, totals = jax.device_put((self._schedule, Totals()), self._step.replicated)
-        state, latest_loss = state._replace(totals=totals), None
+        state = state._replace(totals=graphs.overwrite(state.totals, self._no_totals))
         title, later_steps = f"epoch {epoch}/{config.epochs}", (config.epochs - epoch) * steps
         with self._display.progress(title, steps, later_steps, config.batch_size) as show:
             for done, number in enumerate(range((epoch - 1) * steps, epoch * steps), start=1):
-                with TraceAnnotation("input"):
-                    images, labels = feed.next(latest_loss)
+                if number % self._step.plan.window == 0 or number == self._first_step:
+                    report = graphs.copy(state.latest)
+                    self._watch.observe(number, report)
+                    with TraceAnnotation("input"):
+                        self._compiled.show(*feed.next(report.loss))
                 with StepTraceAnnotation("step", step_num=number):
-                    state, report = self._compiled(state, schedule, images, labels)
-                latest_loss = report.loss
-                self._watch.observe(number + 1, report)
+                    state = self._compiled(state, self._device_schedule)
                 show(done, self._watch.loss)
         return state

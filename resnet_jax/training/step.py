@@ -17,7 +17,7 @@ from resnet_jax.models.kernels import plan_kernels
 from resnet_jax.ops.flat import Flat, Packing
 from resnet_jax.runtime.compiler import compile_program
 from resnet_jax.runtime.devices import DATA_AXIS
-from resnet_jax.runtime.graphs import FixedInputs, copy
+from resnet_jax.runtime.graphs import FixedInputs
 from resnet_jax.runtime.precision import PRECISIONS
 from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
 from resnet_jax.training.optimizer import Schedule, build_optimizer
@@ -25,7 +25,21 @@ from resnet_jax.training.state import StepReport, Totals, TrainState
 
 NORM_MOMENTUM = 0.1  # the share of each batch in the running statistics, as in PyTorch
 
-CompiledStep = Callable[[TrainState, Schedule, Array, Array], tuple[TrainState, StepReport]]
+
+class CompiledStep:
+    """Call `show` with a window of batches, and then the step once for each of them."""
+
+    def __init__(self, program: jax.stages.Compiled, fixed: FixedInputs | None) -> None:
+        self._program, self._fixed = program, fixed
+        self._window: tuple[Array, ...] = ()
+
+    def show(self, images: Array, labels: Array) -> None:
+        """`[window, batch, ...]`, on the devices. Step `n` trains on row `n % window`."""
+        self._window = self._fixed.holding((images, labels)) if self._fixed else (images, labels)
+
+    def __call__(self, loaded: TrainState, schedule: Schedule) -> TrainState:
+        """The next state. The one given is consumed."""
+        return self._program(loaded, schedule, *self._window)
 
 
 class TrainStep:
@@ -39,7 +53,7 @@ class TrainStep:
         self.config, self.num_classes, self.mesh = config, num_classes, mesh
         self.plan = plan_kernels(config, mesh.devices.flat[0].platform, mesh.size)
         self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.batch_sharding = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
+        self.window_sharding = NamedSharding(mesh, PartitionSpec(None, DATA_AXIS))
         self._precision = PRECISIONS[config.precision]
         self._model = build_model(config, num_classes, self.plan.layers(self._precision.dtype))
         self._optimizer = build_optimizer(config.optimizer)
@@ -68,7 +82,7 @@ class TrainStep:
         return self._unpack(loaded)
 
     def lower(self, loaded: TrainState) -> jax.stages.Lowered:
-        whole, split = PartitionSpec(), PartitionSpec(DATA_AXIS)
+        whole, split = PartitionSpec(), self.window_sharding.spec
         sharded = jax.shard_map(
             self._step,
             mesh=self.mesh,
@@ -79,41 +93,29 @@ class TrainStep:
         scalar = jax.ShapeDtypeStruct((), np.float32, sharding=self.replicated)
         with jax.default_matmul_precision(self._precision.products):
             return jax.jit(sharded, donate_argnums=0).lower(
-                loaded, Schedule(scalar, scalar, scalar), *self._batch_shapes()
+                loaded, Schedule(scalar, scalar, scalar), *self._window_shapes()
             )
 
     def compile(self, loaded: TrainState) -> CompiledStep:
-        """`(loaded, schedule, images, labels) -> (loaded, report)`.
-
-        It consumes the state that it is given. The report is a copy, which the host may read at
-        any later time.
-        """
         program = compile_program(
             self.lower(loaded),
             self.mesh,
             library_products=self.plan.name != "reference",
             one_graph=self.plan.launch_bound,
         )
-        fixed = FixedInputs(self._batch_shapes()) if self.plan.launch_bound else None
+        fixed = FixedInputs(self._window_shapes()) if self.plan.launch_bound else None
+        return CompiledStep(program, fixed)
 
-        def run(
-            state: TrainState, schedule: Schedule, images: Array, labels: Array
-        ) -> tuple[TrainState, StepReport]:
-            batch = fixed.holding((images, labels)) if fixed else (images, labels)
-            state = program(state, schedule, *batch)
-            return state, copy(state.latest)
-
-        return run
-
-    def _batch_shapes(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        batch, size = self.config.batch_size, self.config.data.image_size
-        shaped = partial(jax.ShapeDtypeStruct, sharding=self.batch_sharding)
-        return shaped((batch, size, size, 3), np.uint8), shaped((batch,), np.int32)
+    def _window_shapes(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        rows, size = (self.plan.window, self.config.batch_size), self.config.data.image_size
+        shaped = partial(jax.ShapeDtypeStruct, sharding=self.window_sharding)
+        return shaped((*rows, size, size, 3), np.uint8), shaped(rows, np.int32)
 
     def _step(
         self, state: TrainState, schedule: Schedule, images: Array, labels: Array
     ) -> TrainState:
-        """One device's share: `images` is uint8 `[batch, height, width, 3]`."""
+        """One device's share: `images` is uint8 `[window, batch, height, width, 3]`."""
+        images, labels = images[state.step % len(images)], labels[state.step % len(labels)]
         params, stats, flat = state.params, state.batch_stats, self.plan.flat
         if flat:
             params, stats = self._params.unpack(params), self._stats.unpack(stats)

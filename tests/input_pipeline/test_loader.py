@@ -31,7 +31,8 @@ def test_an_epoch_shows_each_image_once_with_its_label(small_set, seed):
     loader, steps = loader_of(small_set, batch_size, seed=seed), 42 // batch_size
     epochs = []
     for epoch in range(4):
-        with loader.train_batches(epoch * steps, (epoch + 1) * steps) as batches:
+        with loader.train_windows(epoch * steps, (epoch + 1) * steps) as windows:
+            batches = [(images[0], labels[0]) for images, labels in windows]
             rows = [
                 (known[i.tobytes()], label) for b in batches for i, label in zip(*b, strict=True)
             ]
@@ -56,13 +57,16 @@ def test_validation_shows_each_image_once_unflipped(small_set, batch_size):
 
 @pytest.mark.parametrize("crop", ["none", "resized"])
 def test_a_batch_depends_on_seed_and_step_alone(small_set, crop):
-    with loader_of(small_set, crop=crop, workers=4).train_batches(0, 12) as batches:
-        expected = list(batches)[7:]
-    with loader_of(small_set, crop=crop, workers=1, cache=False).train_batches(7, 12) as batches:
-        np.testing.assert_equal(list(batches), expected)
-    assert (
-        loader_of(small_set, crop=crop, seed=1).train_batch(7).images != expected[0].images
-    ).any()
+    def images(start, window, **settings):
+        with loader_of(small_set, crop=crop, **settings).train_windows(
+            start, 12, window
+        ) as windows:
+            return np.concatenate([batch.images for batch in windows])
+
+    expected = images(0, 1, workers=4)
+    np.testing.assert_array_equal(images(7, 1, workers=1, cache=False), expected[7:])
+    np.testing.assert_array_equal(images(7, 3), expected[6:])
+    assert (images(0, 1, seed=1) != expected).any()
 
 
 @pytest.mark.parametrize(("memory", "reads"), [(2**30, 42), (1000, 126)])
@@ -72,7 +76,7 @@ def test_a_set_that_fits_in_memory_is_decoded_once(small_set, monkeypatch, memor
     monkeypatch.setattr("input_pipeline.loader.usable_memory_bytes", lambda: memory)
     loader = loader_of(small_set, batch_size=7)
     for step in range(18):
-        loader.train_batch(step)
+        loader.train_window(step)
     assert len(calls) == reads
 
 

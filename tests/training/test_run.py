@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import resnet_jax
 from resnet_jax.config import EarlyStoppingConfig, override
 from resnet_jax.errors import InputError, RunError
+from resnet_jax.models.kernels import plan_kernels
 from resnet_jax.runtime.devices import data_mesh
 from resnet_jax.training import display
 from resnet_jax.training.checkpoint import Checkpoints, RunRecord, latest_record
@@ -109,6 +110,9 @@ def test_an_interrupted_run_continues_to_the_same_weights(finished, tmp_path, mo
         patch.setattr(Logs, "add_latest", interrupt)  # after the first save, before its row
         with pytest.raises(KeyboardInterrupt):
             resnet_jax.train(config)
+    # Continue as a small step on a GPU does: from the middle of a window, at fixed addresses.
+    plan = dataclasses.replace(plan_kernels(config, "cpu", 2), launch_bound=True, window=4)
+    monkeypatch.setattr("resnet_jax.training.step.plan_kernels", lambda *_: plan)
     resumed = resnet_jax.train(override(config, {"data.workers": 5, "data.cache": "off"}))
     assert [row.val_loss for row in resumed.history] == [row.val_loss for row in unbroken.history]
     assert [row["epoch"] for row in rows_of(tmp_path)] == ["1", "2", "3"]

@@ -26,12 +26,11 @@ class Stepper:
         loaded = step.load(state or self.initial)
         schedule = jax.device_put(Schedule.constant(RATE), step.replicated)
         for batch in batches:
-            before = loaded
-            loaded, report = self.compiled(
-                loaded, schedule, *jax.device_put(batch, step.batch_sharding)
-            )
+            window = [np.stack([array] * step.plan.window) for array in batch]
+            self.compiled.show(*jax.device_put(window, step.window_sharding))
+            before, loaded = loaded, self.compiled(loaded, schedule)
             assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
-        return jax.device_get((step.trees(loaded), report))
+        return jax.device_get((step.trees(loaded), loaded.latest))
 
     def change(self, state):
         pairs = zip(*map(jax.tree.leaves, (state.params, self.initial.params)), strict=True)
