@@ -1,7 +1,7 @@
 """resnet-jax: a ResNet trainer and GPU performance testbed.
 
 The public surface is `train`, the `TrainResult` that it returns, and the modules `config` (its
-dataclasses), `recipes` (`load_recipe`) and `errors`. Importing this package starts nothing.
+dataclasses and `override`), `recipes` (`load_recipe`) and `errors`.
 """
 
 from typing import TYPE_CHECKING

@@ -9,9 +9,10 @@ from resnet_jax.benchmarks.train import TrainBenchmark
 
 def print_train_benchmark(record: TrainBenchmark, console: Console) -> None:
     ours = record.results[0]
-    table = Table("implementation", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
-    for heading in ("images/s", "step ms", "spread", "compile s", "peak GiB", "our lead"):
-        table.add_column(heading, justify="right")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("implementation", no_wrap=True)
+    for heading in ("images/s", "step ms", "spread", "compile s", "peak GiB", "lead"):
+        table.add_column(f" {heading}", justify="right")
     for result in record.results:
         memory = result.peak_memory_bytes
         table.add_row(
