@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+
+from input_pipeline.resize import resize
 
 _ATTEMPTS = 10
 _AREA = (0.08, 1.0)
@@ -34,9 +35,9 @@ def random_resized_box(height: int, width: int, draws: Sequence[float]) -> Box:
 
 
 def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
-    """The box at `size` x `size`, with an antialiased bilinear filter."""
-    crop = image[box.top : box.top + box.height, box.left : box.left + box.width]
-    return np.asarray(Image.fromarray(crop).resize((size, size), Image.Resampling.BILINEAR))
+    return resize(
+        image[box.top : box.top + box.height, box.left : box.left + box.width], size, size
+    )
 
 
 def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:
@@ -44,9 +45,28 @@ def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:
     height, width = image.shape[:2]
     if height == width == size == short_side:
         return image
-    new_height, new_width = (side * short_side // min(height, width) for side in (height, width))
+    new_height, new_width = scaled_shape(height, width, short_side)
     top, left = round((new_height - size) / 2), round((new_width - size) / 2)
     x, y = width / new_width, height / new_height
     # Only the pixels that the crop keeps are computed.
-    box = (left * x, top * y, min((left + size) * x, width), min((top + size) * y, height))
-    return np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR, box))
+    region = (left * x, top * y, min(size * x, width - left * x), min(size * y, height - top * y))
+    return resize(image, size, size, region)
+
+
+def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
+    return height * short_side // min(height, width), width * short_side // min(height, width)
+
+
+def pad_and_crop(images: np.ndarray, padding: int, draws: np.ndarray) -> np.ndarray:
+    """torchvision's `RandomCrop(size, padding)` on `[n, size, size, 3]`, with `draws` `[n, 2]`."""
+    size = images.shape[1]
+    padded = np.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size, 3), axis=(1, 2, 3))
+    top, left = (draws * (2 * padding + 1)).astype(int).T
+    return windows[np.arange(len(images)), top, left, 0]
+
+
+def mirror(images: np.ndarray, out: np.ndarray) -> None:
+    """Flip left to right. A channel at a time is four times faster than three bytes at a time."""
+    for channel in range(3):
+        out[..., channel] = images[..., ::-1, channel]

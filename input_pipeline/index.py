@@ -8,34 +8,52 @@ from typing import Protocol
 
 import numpy as np
 
+from input_pipeline.decode import decode_image
+from input_pipeline.errors import DataError, UnreadableImageError
+
+MAX_RECORD_BYTES = 256 * 2**20
+
 
 class Records(Protocol):
     """Encoded images, by number. Any thread may read any of them."""
 
-    def __len__(self) -> int: ...
+    @property
+    def root(self) -> Path: ...
 
-    def name(self, index: int) -> str:
-        """Where the image is, relative to the data set's root."""
+    @property
+    def names(self) -> Sequence[str]:
+        """Where each image is, relative to `root`."""
 
     def read(self, index: int) -> bytes: ...
 
 
+def require_small(size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise UnreadableImageError(f"it is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+
+
 @dataclass(frozen=True)
 class Files:
-    """Records that are each a file under `root`."""
+    """Records that are each a file."""
 
     root: Path
     names: Sequence[str]
 
-    def __len__(self) -> int:
-        return len(self.names)
+    def read(self, index: int) -> bytes:
+        with open(f"{self.root}/{self.names[index]}", "rb", buffering=0) as file:
+            require_small(os.fstat(file.fileno()).st_size)
+            return file.readall()
 
-    def name(self, index: int) -> str:
-        return self.names[index]
+
+class Selection:
+    """Some of another's records."""
+
+    def __init__(self, records: Records, chosen: np.ndarray) -> None:
+        self._records, self._chosen = records, chosen
+        self.root, self.names = records.root, [records.names[index] for index in chosen]
 
     def read(self, index: int) -> bytes:
-        with open(os.path.join(self.root, self.names[index]), "rb", buffering=0) as file:
-            return file.readall()
+        return self._records.read(int(self._chosen[index]))
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,33 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def select(self, chosen: np.ndarray) -> "Split":
+        return Split(Selection(self.records, chosen), self.labels[chosen])
+
+    def path(self, index: int) -> Path:
+        return self.records.root / self.records.names[index]
+
+    def load(self, index: int) -> tuple[bytes, np.ndarray]:
+        """An image's bytes and pixels, or an error that names it."""
+        try:
+            data = self.records.read(index)
+            return data, decode_image(data)
+        except UnreadableImageError as error:
+            raise UnreadableImageError(f"Cannot read {self.path(index)}: {error}.") from None
+        except OSError as error:
+            # Other faults of a file system come and go, so skipping them would not be repeatable.
+            lasting = isinstance(error, FileNotFoundError | PermissionError)
+            kind = UnreadableImageError if lasting else DataError
+            raise kind(f"Cannot read {self.path(index)}: {error.strerror or error}.") from None
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    message: str
+    fatal: bool = False
+    """Whether it stops training."""
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -56,3 +101,6 @@ class Dataset:
     """In label order."""
     train: Split
     val: Split
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What the user should know about how the set was read."""

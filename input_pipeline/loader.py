@@ -12,9 +12,8 @@ import grain
 import numpy as np
 
 from input_pipeline import crops
-from input_pipeline.decode import decode_image
-from input_pipeline.errors import DataError
-from input_pipeline.index import Dataset, Split
+from input_pipeline.images import Images
+from input_pipeline.index import Dataset
 from input_pipeline.randomness import Stream, epoch_order, uniform
 from input_pipeline.resources import usable_cpus, usable_memory_bytes
 
@@ -42,6 +41,8 @@ class LoaderSettings:
     flip: bool = True
     workers: int = 0
     cache: bool = True
+    padding: int = 4
+    skip_unreadable: bool = False
 
 
 class Loader:
@@ -53,40 +54,61 @@ class Loader:
         size = settings.image_size
         self._shape = (size, size, 3)
 
-        random_crop = settings.crop == "resized"
         # A network trained on random resized crops is evaluated on the middle 87.5%.
-        short_side = round(size / 0.875) if random_crop else size
+        short_side = round(size / 0.875) if settings.crop == "resized" else size
         centre = functools.partial(crops.centre_crop, size=size, short_side=short_side)
-        fixed_images = len(dataset.val) + (0 if random_crop else len(dataset.train))
-        fits = fixed_images * math.prod(self._shape) <= CACHE_SHARE * usable_memory_bytes()
-        keep = settings.cache and fits
-        self.cached = keep and not random_crop
-        self._train = _Images(dataset, dataset.train, centre, self._shape, keep=self.cached)
-        self._val = _Images(dataset, dataset.val, centre, self._shape, keep=keep)
+        room = CACHE_SHARE * usable_memory_bytes() if settings.cache else 0
+        images = functools.partial(Images, skip=settings.skip_unreadable)
+        self._val = images(dataset.val, centre, self._shape, room_bytes=room)
+        room -= self._val.kept_bytes
+        if settings.crop == "resized":
+            self._train = images(dataset.train, lambda image: image, None, room_bytes=room)
+        else:
+            self._train = images(dataset.train, centre, self._shape, room_bytes=room)
+        self.cached = self._train.kept_bytes > 0
         self._order = functools.lru_cache(2)(epoch_order)
         self._order_lock = threading.Lock()
 
+    @property
+    def skipped(self) -> list[str]:
+        """A sentence for each unreadable image that was passed over so far."""
+        return sorted([*self._train.skipped.copy().values(), *self._val.skipped.copy().values()])
+
     def train_window(self, first_step: int, steps: int = 1) -> Batch:
         """The batches of consecutive steps, stacked: `[steps, batch, ...]`."""
-        settings, split = self.settings, self.dataset.train
+        settings = self.settings
         indices = np.concatenate([self._indices(first_step + n) for n in range(steps)])
         positions = first_step * settings.batch_size + np.arange(len(indices))
+        flips = (uniform(settings.seed, Stream.FLIP, positions)[:, 0] < 0.5) & settings.flip
 
-        if settings.crop == "resized":
-            draws = uniform(settings.seed, Stream.CROP, positions, crops.RESIZED_CROP_DRAWS)
-            images = np.empty((len(indices), *self._shape), np.uint8)
-            for row, index in enumerate(indices):
-                image = self._train.decode(index)
-                box = crops.random_resized_box(image.shape[0], image.shape[1], draws[row].tolist())
-                images[row] = crops.resized_crop(image, box, settings.image_size)
+        if (images := self._train.all_kept(indices)) is not None:
+            mirrored = images[flips]
+            crops.mirror(mirrored.copy(), out=mirrored)
+            images[flips] = mirrored
         else:
-            images = self._train.fitted(indices)
-        if settings.flip:
-            flipped = uniform(settings.seed, Stream.FLIP, positions)[:, 0] < 0.5
-            images[flipped] = images[flipped].take(np.arange(settings.image_size)[::-1], axis=2)
-        return Batch(
-            images.reshape(steps, -1, *self._shape), split.labels[indices].reshape(steps, -1)
-        )
+            images = self._one_by_one(indices, positions, flips)
+        if settings.crop == "pad":
+            draws = uniform(settings.seed, Stream.CROP, positions, 2)
+            images = crops.pad_and_crop(images, settings.padding, draws)
+        labels = self.dataset.train.labels[indices]
+        return Batch(images.reshape(steps, -1, *self._shape), labels.reshape(steps, -1))
+
+    def _one_by_one(
+        self, indices: np.ndarray, positions: np.ndarray, flips: np.ndarray
+    ) -> np.ndarray:
+        """Decode, crop and flip. An entry of `indices` changes if its image is skipped."""
+        settings, images = self.settings, np.empty((len(indices), *self._shape), np.uint8)
+        draws = uniform(settings.seed, Stream.CROP, positions, crops.RESIZED_CROP_DRAWS).tolist()
+        for row, (index, flip) in enumerate(zip(indices.tolist(), flips.tolist(), strict=True)):
+            indices[row], image = self._train.get(index)
+            if settings.crop == "resized":
+                box = crops.random_resized_box(image.shape[0], image.shape[1], draws[row])
+                image = crops.resized_crop(image, box, settings.image_size)
+            if flip:
+                crops.mirror(image, out=images[row])
+            else:
+                images[row] = image
+        return images
 
     def _indices(self, step: int) -> np.ndarray:
         """An epoch is one shuffle of the set, less the images that do not fill its last batch."""
@@ -97,10 +119,11 @@ class Loader:
 
     def val_batch(self, number: int) -> Batch:
         split, size = self.dataset.val, self.settings.batch_size
-        indices = np.arange(number * size, min((number + 1) * size, len(split)))
         batch = Batch(np.zeros((size, *self._shape), np.uint8), np.full(size, PADDING, np.int32))
-        batch.images[: len(indices)] = self._val.fitted(indices)
-        batch.labels[: len(indices)] = split.labels[indices]
+        for row, index in enumerate(range(number * size, min((number + 1) * size, len(split)))):
+            found, image = self._val.get(index)
+            if found == index:  # a skipped image is left out, so that none counts twice
+                batch.images[row], batch.labels[row] = image, split.labels[index]
         return batch
 
     def train_windows(
@@ -128,35 +151,3 @@ class Loader:
             yield batches
         finally:
             batches.close()
-
-
-class _Images:
-    """A split's images, fitted to the network's size. With `keep`, each is decoded only once."""
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        split: Split,
-        fit: Callable[[np.ndarray], np.ndarray],
-        shape: tuple[int, int, int],
-        *,
-        keep: bool,
-    ) -> None:
-        self._root, self._records, self._fit = dataset.root, split.records, fit
-        self._kept = np.empty((len(split), *shape), np.uint8) if keep else None
-        self._have = np.zeros(len(split), bool)
-
-    def decode(self, index: int) -> np.ndarray:
-        try:
-            return decode_image(self._records.read(index))
-        except (DataError, OSError) as error:
-            path = self._root / self._records.name(index)
-            raise DataError(f"Cannot read {path}: {error}. Replace or remove it.") from None
-
-    def fitted(self, indices: np.ndarray) -> np.ndarray:
-        if self._kept is None:
-            return np.stack([self._fit(self.decode(index)) for index in indices])
-        for index in indices[~self._have[indices]]:
-            self._kept[index] = self._fit(self.decode(index))
-            self._have[index] = True
-        return self._kept.take(indices, axis=0)

@@ -59,3 +59,9 @@ def write_tiny_imagenet(root):
 
 def snapshot(root):
     return {path: path.stat().st_mtime_ns for path in root.rglob("*")}
+
+
+def classes_by_name(dataset, split):
+    names = [name.rpartition("/")[2] for name in split.records.names]
+    assert len(set(names)) == len(names)
+    return dict(zip(names, (dataset.classes[label] for label in split.labels), strict=True))

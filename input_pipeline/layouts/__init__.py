@@ -3,30 +3,69 @@
 import os
 from pathlib import Path
 
-from input_pipeline.errors import DataError
+from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import Dataset
-from input_pipeline.layouts import folders
-from input_pipeline.layouts.scan import list_folder
+from input_pipeline.index_cache import IndexCache
+from input_pipeline.layouts import folders, packed, parquet, webdataset
+from input_pipeline.layouts.classes import Found, assemble
+from input_pipeline.layouts.scan import Scanner, first_of
+from input_pipeline.layouts.val_labels import KAGGLE_LEVELS
 
+_READERS = (packed.read, parquet.read, webdataset.read, folders.read_splits)
 _ARCHIVES = {".zip": "unzip"} | dict.fromkeys(
     (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2"), "tar -xf"
 )
 
 
-def open_dataset(path: str | os.PathLike[str]) -> Dataset:
+def open_dataset(
+    path: str | os.PathLike[str],
+    *,
+    holdout: float = 0.1,
+    cache_folder: Path | None = None,
+    allow_fatal_problems: bool = False,
+) -> Dataset:
     """Index the data set at `path`, without changing it or decoding anything."""
-    root = Path(path).expanduser().absolute()
+    root = Path(os.path.abspath(Path(path).expanduser()))
     try:
         _require_folder(root)
-        dataset = folders.read(root)
-        # Unzipping often leaves the set alone inside a folder of the same name.
-        if dataset is None and len(inner := list_folder(root).folders) == 1:
-            dataset = folders.read(root / inner[0])
-        if dataset is None:
-            raise DataError(_nothing_found(root))
+        scanner = Scanner(IndexCache(root, cache_folder))
+        dataset = assemble(_find(root, scanner), holdout)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or root}: {error.strerror}.") from None
+    for problem in dataset.problems:
+        if problem.fatal and not allow_fatal_problems:
+            raise DataError(problem.message)
+    scanner.cache.save()
     return dataset
+
+
+def _find(root: Path, scanner: Scanner) -> Found:
+    """Go down through Kaggle's levels, and through the lone folder that unzipping leaves."""
+    levels = [root]
+    while True:
+        for read in _READERS:
+            if found := read(levels[-1], scanner):
+                return found
+        inner = scanner.list(levels[-1]).folders
+        deeper = [name for name in inner if name in KAGGLE_LEVELS and _leads_on(levels[-1] / name)]
+        name = first_of(KAGGLE_LEVELS, deeper) or (inner[0] if len(inner) == 1 else None)
+        if name is None or len(levels) > len(KAGGLE_LEVELS) + 2:
+            break
+        levels.append(levels[-1] / name)
+    if (archive := _official_archive(levels[-1], scanner)) is None and (
+        found := folders.read_unsplit(levels[-1], scanner)
+    ):
+        return found
+    raise NotADatasetError(_still_packed(archive) if archive else _nothing_found(root, scanner))
+
+
+def _leads_on(folder: Path) -> bool:
+    """Tells a level of Kaggle's tree from a class that happens to be called `Data`."""
+    return any((folder / name).is_dir() for name in (*KAGGLE_LEVELS, "train"))
+
+
+def _official_archive(folder: Path, scanner: Scanner) -> Path | None:
+    return scanner.find(folder, "ILSVRC2012_img_train.tar")
 
 
 def _require_folder(root: Path) -> None:
@@ -34,28 +73,28 @@ def _require_folder(root: Path) -> None:
         return
     for candidate in (root, *(Path(f"{root}{ending}") for ending in _ARCHIVES)):
         if candidate.is_file() and (advice := _still_packed(candidate)):
-            raise DataError(advice)
+            raise NotADatasetError(advice)
     problem = "is a file" if root.exists() else "does not exist"
-    raise DataError(f"The data folder {root} {problem}. Give the data set's folder with --data.")
+    raise NotADatasetError(f"The data folder {root} {problem}. Give the data set's folder.")
 
 
 def _still_packed(path: Path) -> str | None:
     for ending, command in _ARCHIVES.items():
         if path.name.lower().endswith(ending):
             return (
-                f"{path} is still an archive. Unpack it ({command} {path.name}) "
-                "and give the folder with --data."
+                f"{path} is still an archive. Unpack it ({command} {path.name}) and give the "
+                "folder. For WebDataset shards, give the folder that holds them."
             )
     return None
 
 
-def _nothing_found(root: Path) -> str:
-    listing = list_folder(root)
+def _nothing_found(root: Path, scanner: Scanner) -> str:
+    listing = scanner.list(root)
     for name in listing.others:
         if advice := _still_packed(root / name):
             return advice
-    problem = "has no train folder" if any(listing) else "is empty"
+    problem = "is in no known layout" if any(listing) else "is empty"
     return (
-        f"The data folder {root} {problem}. Expected Tiny ImageNet as unzipped, "
-        "or train/<class>/<image> beside val/<class>/<image>."
+        f"The data folder {root} {problem}. Expected a folder of images for each of at least two "
+        "classes, alone or under train and val; or ImageNet, Tiny ImageNet, parquet or WebDataset."
     )

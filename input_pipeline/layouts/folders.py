@@ -1,62 +1,100 @@
-"""A folder for each class under `train`, and Tiny ImageNet, whose `val` has a label file."""
+"""Image files in folders: plain class folders, Tiny ImageNet and ImageNet-1k, however arranged."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
+from input_pipeline.errors import NotADatasetError
+from input_pipeline.index import Files, Problem
+from input_pipeline.layouts import val_labels
+from input_pipeline.layouts.classes import Found, Labelled, is_wnid
+from input_pipeline.layouts.label_files import image_key
+from input_pipeline.layouts.scan import TRAIN_NAMES, VAL_NAMES, Scanner, first_of
 
-from input_pipeline.errors import DataError
-from input_pipeline.index import Dataset, Files, Split
-from input_pipeline.layouts.label_files import labels_for
-from input_pipeline.layouts.scan import images_under, list_folder
-
-_TRAIN = ("train", "training")
-_VAL = ("val", "valid", "validation", "eval", "evaluation", "test")
+_TRAIN = (*TRAIN_NAMES, "ILSVRC2012_img_train")
+_VAL = ("ILSVRC2012_img_val", *VAL_NAMES)
 
 
-def read(root: Path) -> Dataset | None:
-    present = {name.lower(): name for name in list_folder(root).folders}
-    train, val = (
-        next((present[n] for n in names if n in present), None) for names in (_TRAIN, _VAL)
-    )
+def read_splits(root: Path, scanner: Scanner) -> Found | None:
+    """A set with a training folder."""
+    folders = scanner.list(root).folders
+    train, val = first_of(_TRAIN, folders), first_of(_VAL, folders)
     if train is None:
         return None
-    if val is None:
-        raise DataError(f"{root} has no val folder. Put held-out images in val/<class>/.")
-
-    by_class = _by_class(root, train)
-    classes = tuple(by_class)
-    if len(classes) < 2:
-        raise DataError(
-            f"{root / train} needs a folder of images for each of at least two classes; "
-            f"found {len(classes)}."
+    listing = scanner.list(root / train)
+    tars = [name for name in listing.others if name.endswith(".tar") and is_wnid(name[:-4])]
+    if packed := sorted({name[:-4] for name in tars} - set(listing.folders)):
+        raise NotADatasetError(
+            f"{root / train} has {len(packed):,} classes that are still archives, such as "
+            f"{packed[0]}.tar. Unpack each into a folder of its own:\n"
+            '  for f in n*.tar; do mkdir -p "${f%.tar}" && tar -xf "$f" -C "${f%.tar}"; done'
         )
-    flat = f"{val}/images"
-    if "images" not in classes and (root / flat).is_dir():
-        names = [f"{flat}/{name}" for name in list_folder(root / flat).images]
-        labels = labels_for(root / val / "val_annotations.txt", names, classes)
-        layout, held_out = "tiny-imagenet", Split(Files(root, names), labels)
-    else:
-        layout, held_out = "class-folders", _split(root, _by_class(root, val), classes)
-    if not len(held_out):
-        raise DataError(f"{root / val} has no images in class folders. Expected {val}/<class>/.")
-    return Dataset(layout, root, classes, _split(root, by_class, classes), held_out)
+    order, training = listing.folders, _class_folders(root, train, listing.folders, scanner)
+    if not training.classes:
+        if first_of([*_VAL, "test"], folders) is None and len(folders) > 1:
+            return None  # a class of railway trains
+        raise NotADatasetError(f"{root / train} has no images in class folders: {train}/<class>/.")
+
+    found = Found("class-folders", root, order, training, None)
+    if val:
+        found.val = _validation(found, val, scanner)
+        if found.val and val.lower() == "test":
+            found.notes.append(f"{val} is the only held-out split, so it chooses the best epoch.")
+    if listing.images:
+        message = f"{len(listing.images):,} images directly in {root / train} are ignored."
+        found.problems.append(Problem("no-class", message))
+    return found
 
 
-def _by_class(root: Path, split: str) -> dict[str, list[str]]:
-    found = {c: images_under(root, f"{split}/{c}") for c in list_folder(root / split).folders}
-    return {name: images for name, images in found.items() if images}
+def read_unsplit(root: Path, scanner: Scanner) -> Found | None:
+    """`<class>/<image>` and nothing else."""
+    order = scanner.list(root).folders
+    if val := first_of(_VAL, order):
+        raise NotADatasetError(f"{root} has a {val} folder, but no train folder beside it.")
+    images = _class_folders(root, ".", order, scanner)
+    if len(set(images.classes)) < 2:
+        return None
+    found = Found("class-folders", root, order, images, None)
+    if first_of(_TRAIN, [root.name]) and first_of(_VAL, scanner.list(root.parent).folders):
+        found.notes.append(f"To use the validation split beside it, give --data {root.parent}")
+    return found
 
 
-def _split(root: Path, by_class: dict[str, list[str]], classes: Sequence[str]) -> Split:
-    numbers = {name: number for number, name in enumerate(classes)}
-    names, labels = [], []
-    for name, images in by_class.items():
-        if name not in numbers:
-            raise DataError(
-                f"{root / images[0]} is in the class {name!r}, which has no training images. "
-                "Rename or remove that folder."
-            )
-        names += images
-        labels += [numbers[name]] * len(images)
-    return Split(Files(root, names), np.array(labels, np.int32))
+def _class_folders(root: Path, parent: str, classes: Sequence[str], scanner: Scanner) -> Labelled:
+    names: list[str] = []
+    labels: list[str] = []
+    for name in classes:
+        names += scanner.images_under(root, Path(parent, name).as_posix())
+        labels += [name] * (len(names) - len(labels))
+    return Labelled(Files(root, names), labels)
+
+
+def _validation(found: Found, val: str, scanner: Scanner) -> Labelled | None:
+    """Class folders if there are any, and a label file for whatever lies loose."""
+    root, known = found.root, set(found.order)
+    listing = scanner.list(root / val)
+    wrappers = [name for name in listing.folders if name not in known]
+    parents = [val, *(f"{val}/{name}" for name in wrappers)]
+    parent = next((p for p in parents if known & set(scanner.list(root / p).folders)), val)
+    flat = [f"{val}/{name}" for name in wrappers if name.lower() in ("images", "images_folder")]
+    classes = [c for c in scanner.list(root / parent).folders if f"{parent}/{c}" not in flat]
+    sorted_away = _class_folders(root, parent, classes, scanner)
+    names, labels = list(sorted_away.records.names), list(sorted_away.classes)
+
+    # Some scripts copy the images into class folders, and leave the originals where they were.
+    loose = [
+        f"{place}/{name}" for place in (val, *flat) for name in scanner.list(root / place).images
+    ]
+    copied = {image_key(name) for name in names} if loose else set()
+    if loose := [name for name in loose if image_key(name) not in copied]:
+        if source := val_labels.find_source(root / val, scanner):
+            if val.lower() == "test" and source.layout != "tiny-imagenet":
+                return None  # ImageNet's label files are for its val, not its test
+            found.layout = source.layout
+            names += loose
+            labels += source.classes_of(loose, found.order)
+        elif names:
+            message = f"{len(loose):,} validation images in no class are ignored: {root / loose[0]}"
+            found.problems.append(Problem("no-class", message))
+        elif val.lower() != "test":
+            raise val_labels.missing_source(root / val, loose, scanner)
+    return Labelled(Files(root, names), labels) if names or val.lower() != "test" else None

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from input_pipeline.errors import DataError
 from input_pipeline.layouts.scan import IMAGE_ENDINGS
 
@@ -15,51 +13,42 @@ MAX_BYTES = 256 * 2**20
 _FIELD = re.compile(r""""([^"]*)"|([^\s,;|"]+)""")
 
 
-def labels_for(path: Path, images: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """The label of each image, from rows that hold an image's name and, later, its class.
+def classes_from_table(path: Path, images: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The class of each image, from rows that hold an image's name and its class.
 
-    Rows are joined by name, never by position. Rows without an image or a class (a title, a
-    header) and rows about images that are not there are passed over. That is safe because every
-    image must end up with exactly one label.
+    Rows are joined by name, never by position. Rows without an image (a title, a header, an image
+    that is not there) are passed over. That is safe because every image must end up with exactly
+    one class.
     """
-    if not path.is_file():
-        raise DataError(
-            f"The validation images are not in class folders, and {path}, which labels them, "
-            "is missing. Copy it from the original archive."
-        )
-    positions = {image_key(name): position for position, name in enumerate(images)}
-    numbers = {name.casefold(): number for number, name in enumerate(classes)}
-    labels = np.full(len(images), -1, np.int32)
-    first_lines: dict[int, int] = {}
+    keys = [image_key(name) for name in images]
+    wanted, spellings = set(keys), {name.casefold(): name for name in known}
+    seen: dict[str, tuple[str, int]] = {}
     for line, fields in rows(path):
-        at = next((i for i, field in enumerate(fields) if image_key(field) in positions), None)
+        at = next((i for i, field in enumerate(fields) if image_key(field) in wanted), None)
         if at is None:
             continue
-        image, position = fields[at], positions[image_key(fields[at])]
-        label = _class_in(fields[at + 1 :] + fields[:at], numbers)
-        if label is None:
-            found = f"the class {fields[at + 1]!r}" if fields[at + 1 :] else "no class"
+        # The class follows the name, or else comes before it. Later fields are box numbers.
+        beside = [*fields[at + 1 : at + 2], *fields[:at][-1:]]
+        words = [word for field in beside for word in (field, field.split()[0])]
+        name = next((spellings[w.casefold()] for w in words if w.casefold() in spellings), None)
+        if name is None:
+            found = f"the class {beside[0]!r}" if beside else "no class"
             raise DataError(
-                f"{path}, line {line}: {image} has {found}, but needs one of the training "
-                f"split's, such as {classes[0]}. Correct the line, or remove the image."
+                f"{path}, line {line}: {fields[at]} has {found}, but needs one of the training "
+                f"split's, such as {known[0]}. Correct the line, or remove the image."
             )
-        if labels[position] not in (-1, label):
+        first, first_line = seen.setdefault(image_key(fields[at]), (name, line))
+        if first != name:
             raise DataError(
-                f"{path}, line {line}: {image} is {classes[label]} here, but "
-                f"{classes[labels[position]]} on line {first_lines[position]}. Remove one of them."
+                f"{path}, line {line}: {fields[at]} is {name} here, but {first} on line "
+                f"{first_line}. Remove one of them."
             )
-        labels[position] = label
-        first_lines.setdefault(position, line)
-    if len(missing := np.flatnonzero(labels < 0)):
+    if missing := [name for name, key in zip(images, keys, strict=True) if key not in seen]:
         raise DataError(
             f"{path} has no line for {len(missing):,} of the {len(images):,} validation images, "
-            f"such as {images[missing[0]]}. Each needs a line with its name and its class."
+            f"such as {missing[0]}. Each needs a line with its name and its class."
         )
-    return labels
-
-
-def _class_in(fields: Sequence[str], numbers: dict[str, int]) -> int | None:
-    return next((numbers[f.casefold()] for f in fields if f.casefold() in numbers), None)
+    return [seen[key][0] for key in keys]
 
 
 def image_key(name: str) -> str:
@@ -71,7 +60,7 @@ def image_key(name: str) -> str:
 def rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The number and the fields of each line that has any."""
     for number, line in enumerate(_text(path).splitlines(), start=1):
-        fields = [(quoted or bare).strip().strip("'") for quoted, bare in _FIELD.findall(line)]
+        fields = [(quoted or bare).strip("' \t").strip() for quoted, bare in _FIELD.findall(line)]
         if fields := [field for field in fields if field]:
             yield number, fields
 

@@ -1,10 +1,13 @@
 import random
+import shutil
+import threading
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from input_pipeline import decode_image, demo, resources
+from input_pipeline.errors import DataError
 from input_pipeline.index import Files
 from input_pipeline.layouts import open_dataset
 from input_pipeline.loader import PADDING, Loader, LoaderSettings
@@ -55,7 +58,7 @@ def test_validation_shows_each_image_once_unflipped(small_set, batch_size):
     assert [label for _, label in rows] == [label for _, label, _ in expected]
 
 
-@pytest.mark.parametrize("crop", ["none", "resized"])
+@pytest.mark.parametrize("crop", ["none", "pad", "resized"])
 def test_a_batch_depends_on_seed_and_step_alone(small_set, crop):
     def images(start, window, **settings):
         with loader_of(small_set, crop=crop, **settings).train_windows(
@@ -78,6 +81,32 @@ def test_a_set_that_fits_in_memory_is_decoded_once(small_set, monkeypatch, memor
     for step in range(18):
         loader.train_window(step)
     assert len(calls) == reads
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_an_unreadable_file_is_named_or_skipped_repeatably(small_set, tmp_path, workers):
+    root = shutil.copytree(small_set, tmp_path / "set")
+    known = identify(root, "train")
+    write(root / "train" / "ant" / "9.png", "")  # the last of its class
+    write(root / "val" / "cat" / "0.png", (root / "val" / "cat" / "0.png").read_bytes()[:99])
+    threads = set(threading.enumerate())
+    with (
+        pytest.raises(DataError, match=r"train/ant/9\.png: the file is empty"),
+        loader_of(root, 7, workers=workers).train_windows(0, 600) as windows,
+    ):
+        list(windows)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+    loader = loader_of(root, 7, workers=workers, skip_unreadable=True)
+    with loader.train_windows(0, 12) as windows, loader.val_batches() as batches:
+        images, labels = map(np.concatenate, zip(*windows, strict=True))
+        assert sum((batch.labels != PADDING).sum() for batch in batches) == 14
+    assert [known[i.tobytes()][1] for batch in images for i in batch] == labels.ravel().tolist()
+    again = loader_of(root, 7, cache=False, skip_unreadable=True).train_window(0, 12)
+    np.testing.assert_equal(tuple(again), (images, labels))
+    assert len(loader.skipped) == 2
 
 
 def test_real_files_decode_as_in_pillow_greyscale_included(tiny_imagenet_20):

@@ -1,0 +1,78 @@
+"""Our own layout, which `input_pipeline.pack` writes. docs/data.md defines the format."""
+
+import bisect
+import itertools
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+from array_record.python.array_record_module import ArrayRecordReader
+
+from input_pipeline.errors import DataError
+from input_pipeline.layouts.classes import Found, Labelled
+from input_pipeline.layouts.scan import Scanner
+
+FORMAT_VERSION = 1
+MANIFEST = "resnet-jax-packed.json"
+
+
+def read(root: Path, scanner: Scanner) -> Found | None:
+    path = root / MANIFEST
+    if not path.is_file():
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade resnet-jax."
+            )
+        classes = manifest["classes"]
+        train, val = (_split(root, manifest["splits"][name], classes) for name in ("train", "val"))
+        side = manifest["short_side"]
+    except DataError:
+        raise
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        raise DataError(f"{path} is damaged ({error!r}). Pack the set again.") from None
+    notes = [f"The images were packed with a short side of at most {side} px."] if side else []
+    return Found("packed", root, classes, train, val, notes=notes)
+
+
+def _split(root: Path, split: dict[str, Any], classes: list[str]) -> Labelled:
+    shards, names, labels = split["shards"], split["names"], split["labels"]
+    if not len(names) == len(labels) == sum(shard["records"] for shard in shards):
+        raise ValueError("its counts disagree")
+    for shard in shards:
+        path = root / shard["file"]
+        if not path.is_file() or path.stat().st_size != shard["bytes"]:
+            raise DataError(f"{path} is missing or incomplete. Copy or pack the set again.")
+    return Labelled(_Shards(root, shards, names), [classes[label] for label in labels])
+
+
+class _Shards:
+    def __init__(self, root: Path, shards: list[dict[str, Any]], names: list[str]) -> None:
+        self.root, self.names = root, names
+        self._paths = [root / shard["file"] for shard in shards]
+        self._starts = [0, *itertools.accumulate(shard["records"] for shard in shards)]
+        self._readers: dict[int, Any] = {}
+        self._opening = threading.Lock()
+
+    def read(self, index: int) -> bytes:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        try:
+            reader = self._readers.get(shard) or self._open(shard)
+            return reader.read([int(index) - self._starts[shard]])[0]
+        except (RuntimeError, IndexError) as error:
+            raise DataError(f"{self._paths[shard]} is damaged ({error}). Pack it again.") from None
+
+    def _open(self, shard: int) -> Any:
+        with self._opening:
+            if shard not in self._readers:
+                # No read-ahead and no threads of its own: the reads are random, and we have ours.
+                options = "readahead_buffer_size:0,max_parallelism:0"
+                path = str(self._paths[shard])
+                self._readers[shard] = ArrayRecordReader(
+                    path, options, file_reader_buffer_size=2**15
+                )
+            return self._readers[shard]

@@ -1,0 +1,111 @@
+"""Where the labels of a flat validation folder come from."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from input_pipeline.errors import DataError
+from input_pipeline.layouts.label_files import classes_from_table, image_key, rows
+from input_pipeline.layouts.scan import Scanner
+
+KAGGLE_LEVELS = ("imagenet_object_localization_patched2019", "ILSVRC", "Data", "CLS-LOC")
+_GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
+_DEVKIT = "ILSVRC2012_devkit_t12"
+
+
+class Source(NamedTuple):
+    layout: str
+    classes_of: Callable[[Sequence[str], Sequence[str]], list[str]]
+    """From the images' paths and the training classes to each image's class."""
+
+
+def find_source(val: Path, scanner: Scanner) -> Source | None:
+    def find(*names: str) -> Path | None:
+        found = (scanner.find(place, name) for place in _places(val) for name in names)
+        return next(filter(None, found), None)
+
+    if table := find("val_annotations.txt"):
+        return Source("tiny-imagenet", partial(classes_from_table, table))
+    if table := find("LOC_val_solution.csv"):
+        return Source("imagenet-kaggle", partial(classes_from_table, table))
+    folders = ("", "data/", f"{_DEVKIT}/data/", f"{_DEVKIT}/{_DEVKIT}/data/", "devkit/data/")
+    if truth := find(*(folder + _GROUND_TRUTH for folder in folders)):
+        return Source("imagenet-devkit", lambda images, _: _from_devkit(truth, images))
+    if boxes := find("Annotations/CLS-LOC/val", "ILSVRC/Annotations/CLS-LOC/val"):
+        return Source("imagenet-kaggle", lambda images, _: [_from_xml(boxes, i) for i in images])
+    return None
+
+
+def missing_source(val: Path, images: Sequence[str], scanner: Scanner) -> DataError:
+    wanted = f"{val / 'val_annotations.txt'}, with an image's name and its class on each line"
+    if image_key(images[0]).startswith("ilsvrc"):
+        wanted = (
+            f"Kaggle's LOC_val_solution.csv, or the unpacked {_DEVKIT} folder with its "
+            f"data/{_GROUND_TRUTH} and data/meta.mat, in {val.parent}"
+        )
+        if archive := scanner.find(val.parent, f"{_DEVKIT}.tar.gz"):
+            wanted += f" (unpack it there: tar -xf {archive.name})"
+    return DataError(
+        f"The {len(images):,} images under {val} are not in class folders, and the file that "
+        f"labels them is missing. Wanted: {wanted}."
+    )
+
+
+def _places(val: Path) -> Iterator[Path]:
+    """The folder, its parent, and the levels above them that belong to Kaggle's tree."""
+    yield val
+    for start in dict.fromkeys((val.parent, val.parent.resolve())):
+        yield (place := start)
+        while place.name in KAGGLE_LEVELS:
+            yield (place := place.parent)
+
+
+def _from_devkit(truth: Path, images: Sequence[str]) -> list[str]:
+    """Line n holds the id of image n. The ids have an order of their own, so go by way of wnids."""
+    wnids, classes = _devkit_wnids(truth.parent), list[str]()
+    for line, fields in rows(truth):
+        if not classes and not fields[0].isdecimal():
+            continue  # a header
+        if len(fields) > 1 or not fields[0].isdecimal() or int(fields[0]) not in wnids:
+            raise DataError(
+                f"{truth}, line {line}: {' '.join(fields)!r} is not one id of the devkit's "
+                "classes. Restore the file from the devkit."
+            )
+        classes.append(wnids[int(fields[0])])
+
+    def class_of(image: str) -> str:
+        number = re.fullmatch(r"ilsvrc2012_val_(\d+)", image_key(image))
+        if not number or not 1 <= int(number[1]) <= len(classes):
+            raise DataError(f"{truth} has {len(classes):,} labels, and none is for {image}.")
+        return classes[int(number[1]) - 1]
+
+    return [class_of(image) for image in images]
+
+
+def _devkit_wnids(folder: Path) -> dict[int, str]:
+    meta, table = folder / "meta.mat", folder / "map_clsloc.txt"
+    if not meta.exists() and table.exists():
+        return {int(f[1]): f[0].lower() for _, f in rows(table) if f[1:] and f[1].isdecimal()}
+    if not meta.exists():
+        raise DataError(f"{meta} is missing, and the ids beside it mean nothing without it.")
+    from scipy.io import loadmat  # a third of a second, for one layout
+
+    try:
+        synsets = loadmat(meta, squeeze_me=True)["synsets"]
+        return {int(s["ILSVRC2012_ID"]): str(s["WNID"]) for s in synsets if not s["num_children"]}
+    except Exception as error:  # SciPy's parser raises whatever it runs into
+        raise DataError(f"{meta} is damaged ({error}). Restore it from the devkit.") from None
+
+
+def _from_xml(folder: Path, image: str) -> str:
+    path = folder / f"{Path(image).stem}.xml"
+    try:
+        wnid = ElementTree.parse(path).findtext("object/name", "").strip()
+    except (OSError, ElementTree.ParseError):
+        wnid = ""
+    if not wnid:
+        raise DataError(f"{path} is missing or names no class. Add Kaggle's LOC_val_solution.csv.")
+    return wnid

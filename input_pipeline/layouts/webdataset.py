@@ -1,0 +1,103 @@
+"""WebDataset tars: an image and a `.cls` member for each sample, read in place by offset."""
+
+import os
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.index import require_small
+from input_pipeline.layouts.classes import Found, Labelled, numbered_classes
+from input_pipeline.layouts.scan import IMAGE_ENDINGS, Scanner, is_stray
+from input_pipeline.layouts.shards import find_shards
+
+_MEMBERS_TO_SNIFF = 16
+
+
+def read(root: Path, scanner: Scanner) -> Found | None:
+    train_shards, val_shards = find_shards(root, ".tar", scanner)
+    if not train_shards or not _has_labels(root / train_shards[0]):
+        return None
+    train = _Members(root, train_shards, scanner)
+    val = _Members(root, val_shards, scanner)
+    train.require_labels()
+    names = numbered_classes(train.labels)
+    found = Found("webdataset", root, list(names.values()), train.labelled(), None)
+    if any(label >= 0 for label in val.labels) or any("test" not in s for s in val_shards):
+        val.require_labels()
+        found.val = val.labelled()
+    return found
+
+
+class _Members:
+    def __init__(self, root: Path, shards: Sequence[str], scanner: Scanner) -> None:
+        self.root, self._shards = root, shards
+        self.names: list[str] = []
+        self.labels: list[int] = []
+        places = [np.empty((0, 3), np.int64)]
+        for number, shard in enumerate(shards):
+            names, offsets, sizes, labels = scanner.cache.get("tar", root / shard, _index)
+            self.names += [f"{shard}/{name}" for name in names]
+            self.labels += labels
+            places.append(np.array([[number] * len(names), offsets, sizes], np.int64).T)
+        self._places = np.concatenate(places)
+
+    def require_labels(self) -> None:
+        if -1 in self.labels:
+            name = self.root / self.names[self.labels.index(-1)]
+            raise DataError(f"{name} has no .cls member beside it with its class, a whole number.")
+
+    def labelled(self) -> Labelled:
+        names = numbered_classes(self.labels)
+        return Labelled(self, [names[label] for label in self.labels])
+
+    def read(self, index: int) -> bytes:
+        shard, offset, size = self._places[index].tolist()
+        require_small(size)
+        # Opened for each read: a thousand shards would pass the usual limit of open files.
+        with open(f"{self.root}/{self._shards[shard]}", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
+
+
+def _has_labels(path: Path) -> bool:
+    """Tells a shard from any other tar, such as one of ImageNet's official archives."""
+    try:
+        with tarfile.open(path, "r:") as archive:
+            members = (archive.next() for _ in range(_MEMBERS_TO_SNIFF))
+            return any(member and member.name.lower().endswith(".cls") for member in members)
+    except tarfile.TarError:
+        return False
+
+
+def _index(path: Path) -> list[list[Any]]:
+    """The names, offsets, sizes and labels of a shard's images. A missing label is -1."""
+    images: dict[tuple[str, str], tarfile.TarInfo] = {}
+    labels = {}
+    try:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                folder, _, name = member.name.removeprefix("./").rpartition("/")
+                if not member.isfile() or any(map(is_stray, [*folder.split("/"), name])):
+                    continue
+                key = folder, name.partition(".")[0]
+                if name.lower().endswith(IMAGE_ENDINGS):
+                    images.setdefault(key, member)
+                elif name.lower().endswith(".cls"):
+                    text = os.pread(file.fileno(), min(member.size, 18), member.offset_data).strip()
+                    labels[key] = int(text) if text.isdigit() else -1
+            # `tarfile` takes a cut between two members for the end.
+            if os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset) != bytes(
+                tarfile.BLOCKSIZE
+            ):
+                raise tarfile.ReadError("no end marker")
+    except tarfile.TarError as error:
+        raise DataError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+    return [
+        [member.name for member in images.values()],
+        [member.offset_data for member in images.values()],
+        [member.size for member in images.values()],
+        [labels.get(key, -1) for key in images],
+    ]

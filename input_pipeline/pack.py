@@ -1,0 +1,121 @@
+"""Write a data set as a few large ArrayRecord files, in the order and with the labels it has."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import simplejpeg
+from array_record.python.array_record_module import ArrayRecordWriter
+
+from input_pipeline.crops import scaled_shape
+from input_pipeline.errors import UnreadableImageError
+from input_pipeline.index import Dataset, Split
+from input_pipeline.layouts.packed import FORMAT_VERSION, MANIFEST
+from input_pipeline.parallel import in_order
+from input_pipeline.resize import resize
+
+SHARD_BYTES = 4 * 2**30
+JPEG_QUALITY = 90
+
+
+@dataclass(frozen=True)
+class Packed:
+    folder: str
+    images: int
+    files: int
+    bytes: int
+    unreadable: list[str]
+
+
+def pack(
+    dataset: Dataset,
+    out: Path,
+    *,
+    short_side: int | None = None,
+    skip_unreadable: bool = False,
+    workers: int = 0,
+    advance: Callable[[], None] = lambda: None,
+) -> Packed:
+    """`out` appears whole or not at all. Raises `DataError` or `OSError`.
+
+    A skipped image keeps its place as an empty record, so the batches stay those of the source.
+    """
+    unreadable = []
+
+    def records(split: Split) -> Iterator[bytes]:
+        encode = functools.partial(_record, split, short_side)
+        for record in in_order(encode, len(split), workers):
+            if isinstance(record, UnreadableImageError):
+                if not skip_unreadable:
+                    raise UnreadableImageError(f"{record} Remove it, or add --skip-unreadable.")
+                unreadable.append(str(record))
+                record = b""
+            advance()
+            yield record
+
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial.mkdir(parents=True)
+    try:
+        splits = {
+            name: {
+                "shards": _write_shards(partial, name, records(split)),
+                "names": list(split.records.names),
+                "labels": split.labels.tolist(),
+            }
+            for name, split in (("train", dataset.train), ("val", dataset.val))
+        }
+        manifest = {"format_version": FORMAT_VERSION, "short_side": short_side}
+        text = json.dumps({**manifest, "classes": dataset.classes, "splits": splits})
+        (partial / MANIFEST).write_text(text)
+        sizes = [_sync(path) for path in partial.iterdir()]
+        if os.path.lexists(out):  # a rename would replace an empty folder
+            raise FileExistsError(f"{out} has appeared meanwhile")
+        partial.rename(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return Packed(
+        str(out), len(dataset.train) + len(dataset.val), len(sizes), sum(sizes), unreadable
+    )
+
+
+def _record(split: Split, short_side: int | None, index: int) -> bytes | UnreadableImageError:
+    try:
+        data, image = split.load(index)
+    except UnreadableImageError as error:
+        return error
+    if short_side is None or min(image.shape[:2]) <= short_side:
+        return data
+    smaller = resize(image, *scaled_shape(image.shape[0], image.shape[1], short_side))
+    return simplejpeg.encode_jpeg(smaller, JPEG_QUALITY, colorsubsampling="420")
+
+
+def _write_shards(folder: Path, split: str, records: Iterator[bytes]) -> list[dict[str, Any]]:
+    shards: list[dict[str, Any]] = []
+    record = next(records, None)
+    while record is not None:
+        path, count, size = folder / f"{split}-{len(shards):05}.array_record", 0, 0
+        try:
+            # One record a chunk, for random access. Images do not compress further.
+            writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+            with contextlib.closing(writer):
+                while record is not None and size < SHARD_BYTES:
+                    writer.write(record)
+                    count, size, record = count + 1, size + len(record), next(records, None)
+        except RuntimeError as error:  # how ArrayRecord reports a full disk
+            raise OSError(str(error)) from None
+        shards.append({"file": path.name, "records": count, "bytes": path.stat().st_size})
+    return shards
+
+
+def _sync(path: Path) -> int:
+    """Get the file onto the disk before its folder takes the final name. Returns its size."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return path.stat().st_size
