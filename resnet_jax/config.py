@@ -34,14 +34,32 @@ class ModelConfig:
 class DataConfig:
     path: str | None = None
     image_size: int = _number(224, 8, 4096)
-    crop: Literal["none", "resized"] = "none"
-    """Training sees the centre square of each image, or a random resized crop."""
+    crop: Literal["none", "pad", "resized"] = "none"
+    """Training sees each image's centre square, that square shifted, or a random resized crop."""
     flip: bool = True
     workers: int = _number(0, 0, 1024)
     """Decoding threads; 0 follows the CPUs that the process may use."""
     cache: Literal["auto", "off"] = "auto"
     synthetic_classes: int = _number(1000, 2, 1_000_000)
     """The class count of a benchmark that is given no data."""
+    padding: int = _number(4, 0, 256)
+    """The most that `crop="pad"` shifts by, in pixels."""
+    holdout: float = _number(0.1, 0.001, 0.9)
+    """The share of each class that validates, in a set without a validation split."""
+    skip_unreadable: bool = False
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    """What happens to a batch on the device, after the crop and the flip."""
+
+    trivial: bool = False
+    """TrivialAugment."""
+    erase: float = _number(0.0, 0, 1)
+    """The probability of random erasing."""
+    mixup: float = _number(0.0, 0, 100)
+    """The alpha of Mixup; 0 turns it off. With CutMix too, each batch gets one or the other."""
+    cutmix: float = _number(0.0, 0, 100)
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,7 @@ class Config:
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
+    augment: AugmentConfig = AugmentConfig()
 
 
 def settings(config: Config) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from input_pipeline.resources import usable_cpus
 from resnet_jax.runtime.devices import is_cuda
 
 _PACKAGES = ("resnet-jax", "jax", "jaxlib", "flax", "optax")
+_INPUT_PACKAGES = ("resnet-jax", "grain", "pillow", "simplejpeg", "cykooz-resizer")
 _CUDA_PACKAGES = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
@@ -31,20 +32,22 @@ class Machine:
     power_limit_w: float | None = None
 
 
-def describe_machine(mesh: Mesh) -> Machine:
-    device = mesh.devices.flat[0]
+def describe_machine(mesh: Mesh | None) -> Machine:
+    """Without a mesh, the host alone."""
+    device = mesh.devices.flat[0] if mesh else None
+    kind, cuda = device.device_kind if device else "cpu", device is not None and is_cuda(device)
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES + _CUDA_PACKAGES * is_cuda(device):
+    for package in (_PACKAGES + _CUDA_PACKAGES * cuda) if mesh else _INPUT_PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return Machine(
-        device=device.device_kind,
-        devices=mesh.size,
+        device=kind,
+        devices=mesh.size if mesh else 1,
         cpu=_cpu_name(),
         cores=usable_cpus(),
         versions=versions,
         commit=_commit(),
-        **(_nvidia_facts(device.device_kind) if is_cuda(device) else {}),
+        **(_nvidia_facts(kind) if cuda else {}),
     )
 
 

@@ -16,10 +16,14 @@ def work_folder(config: Config) -> Path:
     return Path(config.workdir or runs / config.name).expanduser().resolve()
 
 
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "resnet-jax"
+    return Path(os.environ.get("RESNET_JAX_CACHE") or default).expanduser().absolute()
+
+
 def cache_folder(name: str) -> Path | None:
     """A folder in the cache, created. None, with a warning, if it cannot be written."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "resnet-jax"
-    folder = Path(os.environ.get("RESNET_JAX_CACHE") or default).expanduser().absolute() / name
+    folder = cache_root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _probe(folder)
@@ -32,14 +36,20 @@ def cache_folder(name: str) -> Path | None:
     return folder
 
 
-def require_writable(folder: Path) -> None:
+def require_outside(path: Path, data: Path, argument: str) -> None:
+    if path.is_relative_to(data.resolve()):
+        raise InputError(
+            f"{path} is inside the data set, which is never changed. Give another {argument}."
+        )
+
+
+def require_writable(folder: Path, argument: str) -> None:
     """Raise `InputError` unless `folder` can be created and written. Leaves nothing behind."""
     try:
         _probe(next(path for path in (folder, *folder.parents) if os.path.lexists(path)))
     except OSError as error:
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. "
-            "Choose another folder with --workdir, or move them all with RESNET_JAX_RUNS."
+            f"Cannot write to {folder}: {error.strerror}. Give another {argument}."
         ) from None
 
 

@@ -5,28 +5,45 @@ import logging
 import shutil
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from input_pipeline.demo import ensure_demo_set
 from input_pipeline.errors import DataError
 from input_pipeline.index import Dataset
 from input_pipeline.layouts import open_dataset
-from input_pipeline.loader import Loader, LoaderSettings
 from resnet_jax.config import DEMO_DATA, Config
 from resnet_jax.errors import InputError
 from resnet_jax.runtime import paths
 
+if TYPE_CHECKING:
+    from input_pipeline.loader import Loader
+
 log = logging.getLogger(__name__)
 
 
-def find_dataset(config: Config) -> Dataset:
-    """Index the config's data, and check its class count."""
+def index_dataset(config: Config, *, allow_fatal_problems: bool = False) -> Dataset:
+    """Raises `DataError`."""
     path = config.data.path
     if path is None:
         raise InputError(f"The recipe {config.name} names no data. Give its folder with --data.")
+    return open_dataset(
+        _demo_folder() if path == DEMO_DATA else path,
+        holdout=config.data.holdout,
+        cache_folder=paths.cache_root() / "index",
+        allow_fatal_problems=allow_fatal_problems,
+    )
+
+
+def find_dataset(config: Config) -> Dataset:
+    """Index the config's data, check its class count, and say what the user should know."""
     try:
-        dataset = open_dataset(_demo_folder() if path == DEMO_DATA else path)
+        dataset = index_dataset(config)
     except DataError as error:
         raise InputError(str(error)) from None
+    for note in dataset.notes:
+        log.info(note)
+    for problem in dataset.problems:
+        log.warning(problem.message)
     if config.model.num_classes not in (None, len(dataset.classes)):
         raise InputError(
             f"model.num_classes is {config.model.num_classes}, but {dataset.root} has "
@@ -36,7 +53,9 @@ def find_dataset(config: Config) -> Dataset:
     return dataset
 
 
-def build_loader(config: Config, dataset: Dataset) -> Loader:
+def build_loader(config: Config, dataset: Dataset) -> "Loader":
+    from input_pipeline.loader import Loader, LoaderSettings  # Grain imports JAX; indexing need not
+
     if config.batch_size > len(dataset.train):
         raise InputError(
             f"batch_size is {config.batch_size:,}, but {dataset.root} has only "
@@ -51,6 +70,8 @@ def build_loader(config: Config, dataset: Dataset) -> Loader:
         flip=data.flip,
         workers=data.workers,
         cache=data.cache == "auto",
+        padding=data.padding,
+        skip_unreadable=data.skip_unreadable,
     )
     return Loader(dataset, settings)
 

@@ -55,6 +55,19 @@ class Logs:
         values = [{"tag": tag, "simple_value": getattr(row, name)} for name, tag in _TAGS.items()]
         self._write(step=row.epoch, summary={"value": values})
 
+    def add_skipped(self, skipped: Sequence[str]) -> str | None:
+        """Add to the list of unreadable images. Returns a sentence if any is new."""
+        path = self._workdir / "skipped_files.txt"
+        known = set(path.read_text("utf-8").splitlines()) if path.exists() else set()
+        # A file's name may hold any bytes, line breaks included.
+        lines = {
+            " ".join(s.encode(errors="backslashreplace").decode().split("\n")) for s in skipped
+        }
+        if lines <= known:
+            return None
+        write_text(path, "".join(f"{line}\n" for line in sorted(known | lines)))
+        return f"Unreadable images skipped so far: {len(known | lines):,}, listed in {path}"
+
     def _write(self, **fields: Any) -> None:
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()

@@ -82,6 +82,8 @@ class Loop:
                     checkpoints.save(on_host, record)
                 logs.add_latest(record.history)
                 self._display.row(row)
+                if news := logs.add_skipped(self._loader.skipped):
+                    self._display.say(news)
                 if should_stop_early(record.history, config.early_stopping):
                     break
         return record

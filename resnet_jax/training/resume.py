@@ -16,6 +16,7 @@ _FREE = {
     "data.path",
     "data.workers",
     "data.cache",
+    "data.skip_unreadable",  # changes only batches that could not be made without it
     "data.synthetic_classes",
     "early_stopping.patience",
     "early_stopping.min_delta",

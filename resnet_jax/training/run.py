@@ -8,7 +8,7 @@ from pathlib import Path
 from input_pipeline.errors import DataError
 from input_pipeline.loader import Loader
 from resnet_jax.config import Config, check, settings
-from resnet_jax.errors import InputError, RunError
+from resnet_jax.errors import RunError
 from resnet_jax.runtime import devices, paths
 from resnet_jax.runtime.compiler import enable_compile_cache
 from resnet_jax.training.checkpoint import Checkpoints, RunRecord, latest_record
@@ -37,12 +37,8 @@ def train(config: Config) -> TrainResult:
     workdir = paths.work_folder(config)
     dataset = find_dataset(config)
     loader = build_loader(config, dataset)
-    if workdir.is_relative_to(dataset.root.resolve()):
-        raise InputError(
-            f"The work folder {workdir} is inside the data set, which is never changed. "
-            "Choose one elsewhere with --workdir."
-        )
-    paths.require_writable(workdir)
+    paths.require_outside(workdir, dataset.root, "--workdir")
+    paths.require_writable(workdir, "--workdir")
     step = TrainStep(config, len(dataset.classes), devices.data_mesh(config.batch_size))
     record = RunRecord(settings(config), dataset.classes, len(dataset.train), str(step.plan))
     if saved := latest_record(workdir):

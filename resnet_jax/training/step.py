@@ -19,7 +19,8 @@ from resnet_jax.runtime.compiler import compile_program
 from resnet_jax.runtime.devices import DATA_AXIS
 from resnet_jax.runtime.graphs import FixedInputs
 from resnet_jax.runtime.precision import PRECISIONS
-from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
+from resnet_jax.training.augment import augment
+from resnet_jax.training.objective import cross_entropy, label_rank
 from resnet_jax.training.optimizer import Schedule, build_optimizer
 from resnet_jax.training.state import StepReport, Totals, TrainState
 
@@ -116,6 +117,8 @@ class TrainStep:
     ) -> TrainState:
         """One device's share: `images` is uint8 `[window, batch, height, width, 3]`."""
         images, labels = images[state.step % len(images)], labels[state.step % len(labels)]
+        with jax.named_scope("augment"):
+            batch = augment(self.config.augment, self.config.seed, state.step, images, labels)
         params, stats, flat = state.params, state.batch_stats, self.plan.flat
         if flat:
             params, stats = self._params.unpack(params), self._stats.unpack(stats)
@@ -124,12 +127,15 @@ class TrainStep:
         def objective(params: Any) -> tuple[Array, tuple[Array, Array, Any]]:
             logits, changed = self._model.apply(
                 {"params": params, "batch_stats": stats},
-                normalize_images(images),
+                batch.images,
                 mutable="batch_stats",
             )
             with jax.named_scope("loss"):
-                loss = cross_entropy(logits, labels, self.config.label_smoothing).mean()
-                accuracy = (label_rank(logits, labels) == 0).mean()
+                loss, accuracy = self._score(logits, labels)
+                if batch.partner_labels is not None:
+                    partner_loss, partner_accuracy = self._score(logits, batch.partner_labels)
+                    loss += batch.partner_share * (partner_loss - loss)
+                    accuracy += batch.partner_share * (partner_accuracy - accuracy)
             return loss * scale, (loss, accuracy, changed["batch_stats"])
 
         grads, (loss, accuracy, moments) = jax.grad(objective, has_aux=True)(params)
@@ -143,6 +149,10 @@ class TrainStep:
             )
             grads = jax.tree.map(lambda grad: grad / scale, grads)
             return _count(self._update(state, schedule, grads, moments), loss, accuracy)
+
+    def _score(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+        loss = cross_entropy(logits, labels, self.config.label_smoothing).mean()
+        return loss, (label_rank(logits, labels) == 0).mean()
 
     def _update(
         self, state: TrainState, schedule: Schedule, grads: Any, moments: Any

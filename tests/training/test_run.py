@@ -171,12 +171,16 @@ def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_checkpoint(copy, tmp_
     assert snapshot(tmp_path / "run" / "checkpoints") == before
 
 
-def test_a_broken_image_is_named(finished, small_set, tmp_path):
+def test_a_broken_image_is_named_or_listed(finished, small_set, tmp_path):
     data = shutil.copytree(small_set, tmp_path / "data")
     broken = data / "val" / "bee" / "3.png"
     broken.write_bytes(broken.read_bytes()[:100])
+    config = override(finished[0], {"data.path": str(data), "workdir": f"{data}-run"})
     with pytest.raises(RunError, match=r"val/bee/3\.png"):
-        resnet_jax.train(override(finished[0], {"data.path": str(data), "workdir": f"{data}-run"}))
+        resnet_jax.train(config)
+    resnet_jax.train(override(config, {"data.skip_unreadable": True}))
+    (line,) = (tmp_path / "data-run" / "skipped_files.txt").read_text().splitlines()
+    assert "val/bee/3.png" in line
 
 
 def history_of(accuracies):

@@ -11,6 +11,7 @@ from resnet_jax.training.step import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.models.torchvision_weights import as_torchvision, load_into, state_of
 from tests.training.small import small_config
+from tests.training.test_augment import augmenter
 
 CLASSES, RATE = 5, 0.003
 
@@ -84,6 +85,22 @@ def test_steps_match_the_pytorch_peer(torch, changes):
         for final in (as_torchvision(state.params, state.batch_stats), state_of(model))
     )
     assert_trees_close(ours, theirs, 0.02)
+
+
+def test_mixup_trains_on_the_soft_target_of_the_mixed_images(torch):
+    from resnet_jax.measure import torch_model
+
+    config = small_config(precision="fp32", data__image_size=40, augment__mixup=2.0)
+    stepper, ((images, labels),) = Stepper(config), batches_for(config, 1)
+    share = float(augmenter(config.augment)(0).partner_share)
+    model = torch_model.build_model(config.model, CLASSES)
+    load_into(model, stepper.initial.params, stepper.initial.batch_stats)
+    mixed, target = (
+        torch.tensor((1 - share) * x + share * np.roll(x, 1, axis=0)).float()
+        for x in (images, np.eye(CLASSES)[labels])
+    )
+    expected = torch_model.Objective(config, model)(mixed, target).item()
+    assert stepper.run([(images, labels)])[1].loss == pytest.approx(expected, rel=1e-4)
 
 
 def test_two_devices_average_what_each_would_do_alone():
