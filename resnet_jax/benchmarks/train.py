@@ -1,21 +1,19 @@
 """`bench train`: the trainer's step beside its peers', on one machine in one run."""
 
 import dataclasses
-import datetime
-import importlib.util
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from resnet_jax.config import override, settings
-from resnet_jax.errors import InputError, RunError
+from resnet_jax.benchmarks import conditions
+from resnet_jax.config import override
+from resnet_jax.errors import RunError
 from resnet_jax.measure.isolated import measure_alone
 from resnet_jax.measure.timing import Measurement
 from resnet_jax.measure.workload import DEFAULT_TORCH_MODES, FLAX, OURS, Workload
 
-FORMAT_VERSION = 1
 _CPU_TORCH_MODES = ("eager", "compile")
 
 log = logging.getLogger(__name__)
@@ -35,7 +33,7 @@ class TrainBenchmark:
     """Modes that this device does not have, each with the reason."""
     failed: dict[str, str]
     benchmark: str = "train"
-    format_version: int = FORMAT_VERSION
+    format_version: int = conditions.FORMAT_VERSION
 
 
 def bench_train(
@@ -43,7 +41,7 @@ def bench_train(
 ) -> TrainBenchmark:
     peers: dict[str, Workload] = {}
     if "torch" in against:
-        _require_torch()
+        conditions.require_torch()
         workload = dataclasses.replace(workload, max_devices=1)  # all that the peer can use
         peers |= {f"torch-{mode}": workload for mode in torch_modes}
     if FLAX in against:
@@ -70,11 +68,10 @@ def bench_train(
             failed[name] = str(error)
 
     fastest = max(results[1:], key=lambda result: result.images_per_second, default=None)
-    places = ("workdir", "data.path")  # paths hold user names, and records get posted
     return TrainBenchmark(
-        date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        date=conditions.now(),
         machine=machine,
-        settings={k: v for k, v in settings(workload.config).items() if k not in places},
+        settings=conditions.public_settings(workload.config),
         num_classes=workload.num_classes,
         results=results,
         fastest_peer=fastest.implementation if fastest else None,
@@ -84,14 +81,6 @@ def bench_train(
         skipped=skipped,
         failed=failed,
     )
-
-
-def _require_torch() -> None:
-    if not all(importlib.util.find_spec(name) for name in ("torch", "torchvision")):
-        raise InputError(
-            "--against torch needs the torch extra: make install EXTRAS=torch, "
-            "or pip install torch torchvision."
-        )
 
 
 def _require_sound(result: Measurement, parameters: int) -> None:

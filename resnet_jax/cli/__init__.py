@@ -7,7 +7,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from resnet_jax.cli import bench, output, train
+from resnet_jax.cli import bench, data, output, train
 from resnet_jax.errors import Error
 
 INTERRUPTED = 75
@@ -19,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     train.add_parser(commands)
+    data.add_parser(commands)
     bench.add_parser(commands)
     args = parser.parse_args(argv)
 
@@ -30,6 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         return output.fail(str(error), error.exit_status, as_json=args.json)
     except KeyboardInterrupt:
-        message = "Interrupted. The same command continues a run from its last checkpoint."
+        message = "Interrupted. Run the same command again; training continues from its last epoch."
         return output.fail(message, INTERRUPTED, as_json=args.json)
     return status

@@ -17,6 +17,11 @@ _FLAGS = {
 }
 
 
+def add_group(commands: Any, name: str, summary: str) -> Any:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    return parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+
 def add_command(
     commands: Any, name: str, run: Callable[[argparse.Namespace], int], summary: str
 ) -> argparse.ArgumentParser:
@@ -33,6 +38,10 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=recipes)
     for flag, (key, metavar, text) in _FLAGS.items():
         parser.add_argument(flag, dest=key, metavar=metavar, help=text)
+    add_set_argument(parser)
+
+
+def add_set_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         action="append",
@@ -50,7 +59,7 @@ def changes(args: argparse.Namespace) -> dict[str, str]:
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as seed=1, but got {item!r}.")
         found[key.strip()] = value
-    flags = {key: getattr(args, key) for key, _, _ in _FLAGS.values()}
+    flags = {key: getattr(args, key, None) for key, _, _ in _FLAGS.values()}
     return found | {key: value for key, value in flags.items() if value is not None}
 
 

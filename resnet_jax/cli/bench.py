@@ -10,27 +10,18 @@ from resnet_jax.cli import arguments, output
 from resnet_jax.config import Config
 from resnet_jax.measure.timing import Method
 from resnet_jax.measure.workload import DEFAULT_TORCH_MODES, TORCH_MODES, Workload
-from resnet_jax.report.bench import print_train_benchmark
+from resnet_jax.report.bench import print_input_benchmark, print_train_benchmark
 from resnet_jax.runtime import paths
 
 log = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> None:
-    summary = "Measure speed, beside PyTorch and stock Flax."
-    kinds = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
-        title="benchmarks", required=True, metavar="BENCHMARK"
-    )
+    kinds = arguments.add_group(commands, "bench", "Measure speed, beside PyTorch and stock Flax.")
+
     summary = "Time the trainer's own step, on synthetic data of the recipe's shapes."
     parser = arguments.add_command(kinds, "train", run_train, summary)
-    arguments.add_config_arguments(parser)
-    parser.add_argument(
-        "--against",
-        type=arguments.list_of(("torch", "flax")),
-        default=[],
-        metavar="torch,flax",
-        help="also time these peers, each in its own process",
-    )
+    _add_shared_arguments(parser, ("torch", "flax"), "20, or enough for half a second")
     parser.add_argument(
         "--torch-modes",
         type=arguments.list_of(TORCH_MODES),
@@ -38,19 +29,42 @@ def add_parser(commands: Any) -> None:
         metavar="MODES",
         help=f"some of {', '.join(TORCH_MODES)} (default: all but the last)",
     )
+
+    parser = arguments.add_command(kinds, "input", run_input, "Time the loader alone.")
+    _add_shared_arguments(parser, ("torch",), "enough for two seconds")
     parser.add_argument(
-        "--rounds",
-        type=arguments.positive,
-        default=5,
-        metavar="N",
-        help="timed rounds (default: 5)",
+        "--originals", metavar="DIR", help="the image files for PyTorch, when --data is packed"
     )
+
+
+def _add_shared_arguments(
+    parser: argparse.ArgumentParser, peers: tuple[str, ...], default_steps: str
+) -> None:
+    arguments.add_config_arguments(parser)
     parser.add_argument(
-        "--steps",
-        type=arguments.positive,
-        metavar="N",
-        help="steps a round (default: 20, or enough for half a second)",
+        "--against",
+        type=arguments.list_of(("torch", "flax")),
+        default=[],
+        metavar=",".join(peers),
+        help="also time these peers, each in its own process",
     )
+    count: dict[str, Any] = {"type": arguments.positive, "metavar": "N"}
+    parser.add_argument("--rounds", default=5, help="timed rounds (default: 5)", **count)
+    parser.add_argument("--steps", help=f"batches a round (default: {default_steps})", **count)
+
+
+def run_input(args: argparse.Namespace) -> int:
+    config = arguments.read_config(args)
+    folder = _results_folder(config)
+    if "flax" in args.against:
+        log.info("Flax has no loader of its own to time.")
+    from resnet_jax.benchmarks.input import bench_input
+
+    method, torch = Method(args.rounds, args.steps), "torch" in args.against
+    record = bench_input(config, method, against_torch=torch, originals=args.originals)
+    print_input_benchmark(record, output.console(stderr=args.json))
+    _publish(record, folder, as_json=args.json)
+    return 0
 
 
 def run_train(args: argparse.Namespace) -> int:
@@ -72,7 +86,7 @@ def run_train(args: argparse.Namespace) -> int:
 def _results_folder(config: Config) -> Path:
     """Beside the run's work folder, which a benchmark never touches."""
     folder = Path(f"{paths.work_folder(config)}-bench")
-    paths.require_writable(folder)
+    paths.require_writable(folder, "--workdir")
     return folder
 
 

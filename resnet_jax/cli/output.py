@@ -1,12 +1,15 @@
 """Messages go to standard error; standard output holds a command's result and nothing else."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -26,6 +29,31 @@ def show_log_messages() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_Handler()], False
         logger.setLevel(logging.INFO)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line.encode(errors="backslashreplace").decode())  # a file's name may be any bytes
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, or else ten lines for a long job. Call the result for each item."""
+    errors = console(stderr=True)
+    columns = (TextColumn(title), BarColumn(None), MofNCompleteColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=errors, transient=True, refresh_per_second=4)
+    task, done = bar.add_task("", total=total), 0
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        if done % 64 == 0:
+            bar.update(task, completed=done)
+        if not errors.is_terminal and total >= 10_000 and done % (total // 10) == 0:
+            errors.print(f"{title} {done:,}/{total:,}")
+
+    with bar if errors.is_terminal else contextlib.nullcontext():
+        yield advance
 
 
 def to_json(record: Any) -> str:

@@ -12,8 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from input_pipeline.errors import DataError
 from resnet_jax import errors
 from resnet_jax.config import Config, override, settings
+from resnet_jax.measure import input_rate
+from resnet_jax.measure.input_rate import InputRate
 from resnet_jax.measure.timing import Measurement, Method
 from resnet_jax.measure.workload import Workload
 
@@ -21,50 +24,77 @@ from resnet_jax.measure.workload import Workload
 def measure_alone(
     implementation: str, workload: Workload, *, on_cpu: bool = False
 ) -> tuple[Measurement, dict[str, Any] | None]:
-    """The measurement and, from JAX, the machine. `on_cpu` tells PyTorch where JAX ran."""
-    request = dataclasses.asdict(workload) | {"config": settings(workload.config)}
+    """A train step and, from JAX, the machine. `on_cpu` tells PyTorch where JAX ran."""
+    measurement, machine = _ask(
+        "step",
+        workload.config,
+        workload.method,
+        implementation=implementation,
+        num_classes=workload.num_classes,
+        max_devices=workload.max_devices,
+        on_cpu=on_cpu,
+    )
+    return Measurement(**measurement), machine
+
+
+def measure_input_alone(config: Config, method: Method, torch_folder: str | None) -> InputRate:
+    """Our loader, or PyTorch's on `torch_folder`."""
+    return InputRate(**_ask("input", config, method, torch_folder=torch_folder))
+
+
+def _step(
+    config: Config, method: Method, implementation: str, on_cpu: bool, **rest: Any
+) -> list[Any]:
+    workload = Workload(config, method=method, **rest)
+    if implementation.startswith("torch-"):
+        from resnet_jax.measure import torch_step
+
+        mode = implementation.removeprefix("torch-")
+        return [torch_step.measure(mode, workload, on_cpu=on_cpu), None]
+    from resnet_jax.measure import jax_step
+
+    return list(jax_step.measure(implementation, workload))
+
+
+def _input(config: Config, method: Method, torch_folder: str | None) -> InputRate:
+    if torch_folder is None:
+        return input_rate.measure_ours(config, method)
+    from resnet_jax.measure import torch_input
+
+    return torch_input.measure(config, method, torch_folder)
+
+
+def _ask(task: str, config: Config, method: Method, **arguments: Any) -> Any:
+    request = [task, settings(config), dataclasses.asdict(method), arguments]
     with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
         question, answer = Path(folder, "request.json"), Path(folder, "reply.json")
-        question.write_text(json.dumps([implementation, on_cpu, request]))
+        question.write_text(json.dumps(request))
         command = [sys.executable, "-m", __name__, str(question), str(answer)]
         # Standard output is for our JSON alone, whatever a library prints.
         status = subprocess.run(command, stdout=2, check=False).returncode
         if not answer.exists():
             hint = " The system may have run out of memory." if status == -9 else ""
-            raise errors.RunError(f"{implementation} ended with status {status}.{hint}")
+            raise errors.RunError(f"The measuring process ended with status {status}.{hint}")
         reply = json.loads(answer.read_text())
     if "error" in reply:
         raise (errors.InputError if reply["bad_input"] else errors.RunError)(reply["error"])
-    return Measurement(**reply["measurement"]), reply["machine"]
+    return reply["result"]
 
 
-def _serve(implementation: str, on_cpu: bool, request: dict[str, Any]) -> dict[str, Any]:
-    config, method = override(Config(), request.pop("config")), Method(**request.pop("method"))
-    workload = Workload(config, method=method, **request)
-    if implementation.startswith("torch-"):
-        from resnet_jax.measure import torch_step
-
-        mode = implementation.removeprefix("torch-")
-        measurement = torch_step.measure(mode, workload, on_cpu=on_cpu)
-        return {"measurement": dataclasses.asdict(measurement), "machine": None}
-    from resnet_jax.measure import jax_step
-
-    measurement, machine = jax_step.measure(implementation, workload)
-    return {"measurement": dataclasses.asdict(measurement), "machine": dataclasses.asdict(machine)}
-
-
-def _main(question: str, answer: str) -> None:
+def _answer(question: str, answer: str) -> None:
+    task, changes, method, arguments = json.loads(Path(question).read_text())
+    run: Any = {"step": _step, "input": _input}[task]
     try:
-        reply = _serve(*json.loads(Path(question).read_text()))
-    except errors.Error as error:
+        reply = {"result": run(override(Config(), changes), Method(**method), **arguments)}
+    except (errors.Error, DataError) as error:
         reply = {"error": str(error), "bad_input": isinstance(error, errors.InputError)}
     except Exception as error:
         summary = " ".join(str(error).split())[:400]
         reply = {"error": f"{type(error).__name__}: {summary}", "bad_input": False}
     except KeyboardInterrupt:  # the parent got it too, and says so
         return
-    Path(answer).write_text(json.dumps(reply))
+    Path(answer).write_text(json.dumps(reply, default=dataclasses.asdict))
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _answer(*sys.argv[1:])

@@ -24,6 +24,14 @@ class Timing:
     round_step_ms: list[float]
     """Each round's mean time for a step."""
 
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.round_step_ms)
+
+    @property
+    def spread(self) -> float:
+        return (max(self.round_step_ms) - min(self.round_step_ms)) / self.median_ms
+
 
 def time_steps(
     step: Callable[[], Any], wait: Callable[[], Any], method: Method, *, on_cpu: bool
@@ -65,14 +73,12 @@ class Measurement:
 
     @classmethod
     def of(cls, implementation: str, timing: Timing, batch_size: int, **rest: Any) -> "Measurement":
-        rounds = timing.round_step_ms
-        median = statistics.median(rounds)
         return cls(
             implementation,
-            images_per_second=1000 * batch_size / median,
-            step_ms=median,
-            spread=(max(rounds) - min(rounds)) / median,
-            round_step_ms=rounds,
+            images_per_second=1000 * batch_size / timing.median_ms,
+            step_ms=timing.median_ms,
+            spread=timing.spread,
+            round_step_ms=timing.round_step_ms,
             steps_per_round=timing.steps_per_round,
             **rest,
         )

@@ -1,18 +1,21 @@
 """A benchmark's record on the terminal."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from resnet_jax.benchmarks.train import TrainBenchmark
 
+if TYPE_CHECKING:
+    from resnet_jax.benchmarks.input import InputBenchmark
+
 
 def print_train_benchmark(record: TrainBenchmark, console: Console) -> None:
     ours = record.results[0]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    table.add_column("implementation", no_wrap=True)
-    for heading in ("images/s", "step ms", "spread", "compile s", "peak GiB", "lead"):
-        table.add_column(f" {heading}", justify="right")
+    table = _table("images/s", "step ms", "spread", "compile s", "peak GiB", "lead")
     for result in record.results:
         memory = result.peak_memory_bytes
         table.add_row(
@@ -25,7 +28,8 @@ def print_train_benchmark(record: TrainBenchmark, console: Console) -> None:
             "" if result is ours else f"{ours.images_per_second / result.images_per_second:.2f}x",
         )
     console.print(table)
-    for line in _verdict(record) + _conditions(record):
+    conditions = _conditions(record.machine, record.results, len(ours.round_step_ms))
+    for line in _verdict(record) + _workload(record) + conditions:
         console.print(line, soft_wrap=True)
 
 
@@ -39,18 +43,9 @@ def _verdict(record: TrainBenchmark) -> list[str]:
     return [*lines, ""] if lines else []
 
 
-def _conditions(record: TrainBenchmark) -> list[str]:
-    machine, settings, ours = record.machine, record.settings, record.results[0]
+def _workload(record: TrainBenchmark) -> list[str]:
+    settings, ours = record.settings, record.results[0]
     precision, effective = settings["precision"], ours.details["effective_precision"]
-    versions = dict(machine["versions"])
-    for result in record.results:
-        if "torch" in result.details:
-            versions["torch"] = result.details["torch"]
-    hardware = [f"{machine['devices']} x {machine['device']}"]
-    if machine["driver"]:
-        hardware.append(f"driver {machine['driver']}")
-    if machine["power_limit_w"]:
-        hardware.append(f"{machine['power_limit_w']:.0f} W limit")
     return [
         f"Workload  {settings['model.name']}, {settings['model.stem']} stem, "
         f"{record.num_classes} classes, {settings['data.image_size']} px, batch "
@@ -58,8 +53,57 @@ def _conditions(record: TrainBenchmark) -> list[str]:
         + (f" (computed as {effective})" if effective != precision else "")
         + f", {settings['optimizer.name']}, synthetic data",
         f"Kernels   {ours.details['kernels']}",
-        f"Machine   {', '.join(hardware)}; {machine['cores']} cores of {machine['cpu']}",
+    ]
+
+
+def print_input_benchmark(record: "InputBenchmark", console: Console) -> None:
+    table, settings, ours = (
+        _table("images/s", "spread", "workers"),
+        record.settings,
+        record.results[0],
+    )
+    for result in record.results:
+        rate, spread = f"{result.images_per_second:,.0f}", f"{result.spread:.1%}"
+        table.add_row(result.implementation, rate, spread, str(result.workers))
+    lines = []
+    if ratio := record.ratio_to_fastest_peer:
+        lines.append(f"resnet-jax loads at {ratio:.2f}x the rate of PyTorch's best worker count.")
+    if first := ours.details.get("first_epoch_images_per_second"):
+        lines.append(
+            f"Ours is from memory, as from the second epoch on; the first ran at {first:,.0f} "
+            "images/s. --set data.cache=off times decoding."
+        )
+    lines.append(
+        f"\nWorkload  {record.images:,} images ({record.layout}) to {settings['data.image_size']} "
+        f"px, crop {settings['data.crop']}, batch {settings['batch_size']}"
+    )
+    console.print(table)
+    for line in lines + _conditions(record.machine, record.results, len(ours.round_batch_ms)):
+        console.print(line, soft_wrap=True)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("implementation", no_wrap=True)
+    for heading in headings:
+        table.add_column(f" {heading}", justify="right")
+    return table
+
+
+def _conditions(machine: dict[str, Any], results: Sequence[Any], rounds: int) -> list[str]:
+    versions = dict(machine["versions"])
+    for result in results:
+        if "torch" in result.details:
+            versions["torch"] = result.details["torch"]
+    hardware = [f"{machine['cores']} cores of {machine['cpu']}"]
+    if machine["device"] != "cpu":
+        hardware.append(f"{machine['devices']} x {machine['device']}")
+    if machine["driver"]:
+        hardware.append(f"driver {machine['driver']}")
+    if machine["power_limit_w"]:
+        hardware.append(f"{machine['power_limit_w']:.0f} W limit")
+    return [
+        f"Machine   {', '.join(hardware)}",
         "Versions  " + ", ".join(f"{name} {version}" for name, version in versions.items()),
-        f"Method    median of {len(ours.round_step_ms)} rounds; "
-        "spread is the slowest less the fastest",
+        f"Method    median of {rounds} rounds; spread is the slowest less the fastest",
     ]

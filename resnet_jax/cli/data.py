@@ -1,0 +1,154 @@
+"""`resnet-jax data check` and `resnet-jax data pack`."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from resnet_jax.cli import arguments, output
+from resnet_jax.config import Config, DataConfig, check, override
+from resnet_jax.errors import InputError, RunError
+from resnet_jax.recipes import load_recipe
+from resnet_jax.runtime import paths
+
+if TYPE_CHECKING:
+    from input_pipeline.index import Dataset
+
+log = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> None:
+    kinds = arguments.add_group(commands, "data", "Check a data set, or pack it.")
+
+    summary = "Show how a data set is read, decode all of it, and list its problems."
+    parser = arguments.add_command(kinds, "check", run_check, summary)
+    parser.add_argument("dir", metavar="DIR", help="the data set's folder")
+    parser.add_argument("--list", action="store_true", help="list every image with its label")
+    parser.add_argument("--sheet", metavar="FILE.png", help="draw augmented samples, labelled")
+    _add_settings(parser)
+
+    summary = "Write a data set as a few large files, which cluster file systems read faster."
+    parser = arguments.add_command(kinds, "pack", run_pack, summary)
+    parser.add_argument("dir", metavar="DIR", help="the data set's folder")
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument(
+        "--short-side",
+        type=arguments.positive,
+        metavar="PX",
+        help="shrink larger images to this short side; 256 suits training at 224",
+    )
+    parser.add_argument(
+        "--skip-unreadable", action="store_true", help="go on past images that cannot be read"
+    )
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE_OR_NAME", help="read it as this recipe would")
+    arguments.add_set_argument(parser)
+
+
+def _config(args: argparse.Namespace) -> Config:
+    base = load_recipe(args.config) if args.config else Config(data=DataConfig(crop="resized"))
+    config = override(base, arguments.changes(args) | {"data.path": args.dir})
+    check(config)
+    return config
+
+
+def run_check(args: argparse.Namespace) -> int:
+    from input_pipeline.check import find_problems
+    from input_pipeline.errors import DataError, NotADatasetError
+    from input_pipeline.index import Problem
+    from resnet_jax.report.data_check import check_lines, check_record
+    from resnet_jax.training.data import index_dataset
+
+    config, dataset = _config(args), None
+    try:
+        dataset = index_dataset(config, allow_fatal_problems=True)
+    except NotADatasetError as error:
+        raise InputError(str(error)) from None
+    except DataError as error:
+        problems = [Problem("index", str(error), fatal=True)]
+    else:
+        sheet = _sheet_path(args.sheet, dataset) if args.sheet else None
+        with output.progress("Decoding", len(dataset.train) + len(dataset.val)) as advance:
+            skip, workers = config.data.skip_unreadable, config.data.workers
+            problems = find_problems(
+                dataset, skip_unreadable=skip, workers=workers, advance=advance
+            )
+        if sheet:
+            _draw_sheet(config, dataset, sheet)
+
+    record = check_record(dataset, problems, with_records=args.list)
+    if args.json:
+        print(output.to_json(record))
+    else:
+        output.print_lines(check_lines(record, all_problems=args.list))
+    return 0 if record["trainable"] else 1
+
+
+def _sheet_path(name: str, dataset: "Dataset") -> Path:
+    path = Path(name).expanduser().resolve()
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg") or path.is_dir():
+        raise InputError(f"--sheet takes a file name that ends in .png or .jpg, not {name!r}.")
+    paths.require_outside(path, dataset.root, "--sheet")
+    paths.require_writable(path.parent, "--sheet")
+    return path
+
+
+def _draw_sheet(config: Config, dataset: "Dataset", path: Path) -> None:
+    from input_pipeline.class_names import readable_names
+    from input_pipeline.errors import DataError
+    from resnet_jax.report.contact_sheet import SAMPLES, contact_sheet
+    from resnet_jax.training.preview import augmented_samples
+
+    config = override(config, {"data.skip_unreadable": True, "data.cache": "off"})
+    try:
+        sheet = contact_sheet(augmented_samples(config, dataset, SAMPLES), readable_names(dataset))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sheet.save(path)
+    except (DataError, OSError) as error:
+        log.warning(f"Cannot draw {path}: {error}")
+    else:
+        log.info(f"Drew {path}")
+
+
+def run_pack(args: argparse.Namespace) -> int:
+    from input_pipeline.errors import DataError
+    from input_pipeline.pack import pack
+    from resnet_jax.training.data import find_dataset
+
+    config, out = _config(args), Path(os.path.abspath(Path(args.out).expanduser()))
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and packing never overwrites. Name a new folder.")
+    dataset = find_dataset(config)
+    paths.require_outside(out.resolve(), dataset.root, "OUT")
+    paths.require_writable(out, "OUT")
+    # A time limit should leave no more behind than Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with output.progress("Packing", len(dataset.train) + len(dataset.val)) as advance:
+            packed = pack(
+                dataset,
+                out,
+                short_side=args.short_side,
+                skip_unreadable=args.skip_unreadable or config.data.skip_unreadable,
+                workers=config.data.workers,
+                advance=advance,
+            )
+    except (DataError, OSError) as error:
+        raise RunError(f"{error}\nNothing was written to {out}.") from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    for message in packed.unreadable:
+        log.warning(message)
+    if packed.unreadable:
+        log.warning("Train on this set with --set data.skip_unreadable=true.")
+    log.info(f"Packed {packed.images:,} images into {out}: {packed.bytes / 1e6:,.1f} MB.")
+    if args.json:
+        print(output.to_json(dataclasses.asdict(packed)))
+    return 0

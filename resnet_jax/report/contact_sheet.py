@@ -1,0 +1,32 @@
+"""A grid of samples with their labels, as one picture."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from PIL import Image, ImageDraw, ImageFont
+
+if TYPE_CHECKING:
+    from resnet_jax.training.preview import Sample
+
+SAMPLES = 32
+_COLUMNS, _TILE, _GAP, _CAPTION = 8, 160, 8, 36
+
+
+def contact_sheet(samples: Sequence["Sample"], names: Mapping[str, str]) -> Image.Image:
+    columns = min(_COLUMNS, len(samples))
+    width, height = _TILE + _GAP, _TILE + _CAPTION
+    size = (columns * width + _GAP, math.ceil(len(samples) / columns) * height + _GAP)
+    sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(13)
+    for number, sample in enumerate(samples):
+        # A tile of its own for each, which cuts off a long name.
+        tile = Image.new("RGB", (_TILE, height), "white")
+        image = Image.fromarray(sample.image)
+        tile.paste(image.resize((_TILE, _TILE), 0 if image.width < _TILE else Image.Resampling.BOX))
+        lines = [
+            f"{share:.0%} " * (len(sample.shares) > 1) + names[name]
+            for name, share in sample.shares.items()
+        ]
+        ImageDraw.Draw(tile).text((0, _TILE + 1), "\n".join(lines), "black", font, spacing=2)
+        sheet.paste(tile, (_GAP + number % columns * width, _GAP + number // columns * height))
+    return sheet
