@@ -197,7 +197,8 @@ def unknown_key_message(key: str) -> str:
     known = list(settings(Config()))
     if members := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key} is a group of settings. Set one of {', '.join(members)}."
-    last = key.rpartition(".")[2].replace("learning_rate", "lr")
+    last = key.rpartition(".")[2]
+    last = {"learning_rate": "lr", "wd": "weight_decay"}.get(last, last)
     nearest = [name for name in known if name.rpartition(".")[2] == last]
     nearest = difflib.get_close_matches(key, nearest or known, n=1, cutoff=0)
     return f"There is no setting {key!r}. Did you mean {nearest[0]}?"

@@ -23,7 +23,7 @@ def recipe_names() -> list[str]:
 
 def load_recipe(file_or_name: str | os.PathLike[str]) -> Config:
     """Run a recipe and check its config. Unless the recipe names it, it takes the file's name."""
-    path = _find(Path(file_or_name).expanduser())
+    path = _find(Path(os.path.expanduser(file_or_name)))
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None

@@ -25,7 +25,7 @@ def open_dataset(
     allow_fatal_problems: bool = False,
 ) -> Dataset:
     """Index the data set at `path`, without changing it or decoding anything."""
-    root = Path(os.path.abspath(Path(path).expanduser()))
+    root = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         _require_folder(root)
         scanner = Scanner(IndexCache(root, cache_folder))

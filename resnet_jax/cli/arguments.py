@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ def add_command(
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.set_defaults(run=run)
+    # Before Python 3.13, argparse takes -1e-3 for a flag, and the message would miss the point.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
     return parser
 
 

@@ -91,7 +91,7 @@ def run_check(args: argparse.Namespace) -> int:
 
 
 def _sheet_path(name: str, dataset: "Dataset") -> Path:
-    path = Path(name).expanduser().resolve()
+    path = Path(os.path.expanduser(name)).resolve()
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg") or path.is_dir():
         raise InputError(f"--sheet takes a file name that ends in .png or .jpg, not {name!r}.")
     paths.require_outside(path, dataset.root, "--sheet")
@@ -121,7 +121,7 @@ def run_pack(args: argparse.Namespace) -> int:
     from input_pipeline.pack import pack
     from resnet_jax.training.data import find_dataset
 
-    config, out = _config(args), Path(os.path.abspath(Path(args.out).expanduser()))
+    config, out = _config(args), Path(os.path.abspath(os.path.expanduser(args.out)))
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and packing never overwrites. Name a new folder.")
     dataset = find_dataset(config)

@@ -105,5 +105,5 @@ def _conditions(machine: dict[str, Any], results: Sequence[Any], rounds: int) ->
     return [
         f"Machine   {', '.join(hardware)}",
         "Versions  " + ", ".join(f"{name} {version}" for name, version in versions.items()),
-        f"Method    median of {rounds} rounds; spread is the slowest less the fastest",
+        f"Method    the median round of {rounds}; spread is the slowest less the fastest",
     ]

@@ -13,12 +13,12 @@ log = logging.getLogger(__name__)
 
 def work_folder(config: Config) -> Path:
     runs = Path(os.environ.get("RESNET_JAX_RUNS") or "checkpoints")
-    return Path(config.workdir or runs / config.name).expanduser().resolve()
+    return Path(os.path.expanduser(config.workdir or runs / config.name)).resolve()
 
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "resnet-jax"
-    return Path(os.environ.get("RESNET_JAX_CACHE") or default).expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get("RESNET_JAX_CACHE") or default)).absolute()
 
 
 def cache_folder(name: str) -> Path | None:

@@ -1,6 +1,7 @@
 """The latest and the best checkpoint of a run, kept by Orbax under `checkpoints/<step>/`."""
 
 import dataclasses
+import glob
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -67,7 +68,14 @@ class Checkpoints:
             cleanup_tmp_directories=True,
             enable_async_checkpointing=False,
         )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        # Orbax finds the parts of its compact OCDBT format with an unescaped glob, and under such a
+        # path silently writes checkpoints that cannot be read. A file for each array is safe.
+        compact = glob.escape(str(self._folder)) == str(self._folder)
+        handlers = {
+            "state": ocp.PyTreeCheckpointHandler(use_ocdbt=compact),
+            "run": ocp.JsonCheckpointHandler(),
+        }
+        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
 
     def __enter__(self) -> Self:
         return self

@@ -15,15 +15,15 @@ _BAR_SECONDS = 0.25
 
 _COLUMNS = {
     "epoch": "{0.epoch}",
-    "      lr": "{0.lr:.2e}",
+    "     lr": "{0.lr:.1e}",
     "train loss": "{0.train_loss:.4f}",
     " top-1": "{0.train_acc:.1f}%",
     "val loss": "{0.val_loss:.4f}",
     " top-1 ": "{0.val_acc:.1f}%",
     " top-5": "{0.val_top5:.1f}%",
     "images/s": "{0.images_per_sec:,.0f}",
-    "data wait": "{0.data_wait_percent:.0f}%",
-    "   time": "{0.epoch_time_s:.1f}s",
+    "waiting": "{0.data_wait_percent:.0f}%",
+    "time s": "{0.epoch_time_s:.1f}",
 }
 
 
@@ -50,7 +50,7 @@ class Display:
     def progress(
         self, title: str, steps: int, later_steps: int, batch_size: int
     ) -> Iterator[Callable[[int, float | None], None]]:
-        """Show an epoch under way. Call the result with its steps done and the latest loss."""
+        """Show an epoch under way. Call the result with its finished steps and the latest loss."""
         live = self._console.is_terminal
         bar = Progress(
             TextColumn(title),
@@ -63,13 +63,14 @@ class Display:
         )
         task = bar.add_task("", total=steps)
         start = shown = time.perf_counter()
+        latest = 0
 
         def update(done: int, loss: float | None) -> None:
-            nonlocal shown
+            nonlocal shown, latest
             now = time.perf_counter()
-            if now - shown < (_BAR_SECONDS if live else LOG_LINE_SECONDS):
+            if done <= latest or now - shown < (_BAR_SECONDS if live else LOG_LINE_SECONDS):
                 return
-            shown, rate = now, done / (now - start)
+            shown, latest, rate = now, done, done / (now - start)
             left = datetime.timedelta(seconds=round((steps - done + later_steps) / rate))
             parts = [f"{done}/{steps}", f"{rate * batch_size:,.0f} images/s", f"{left} left"]
             text = "  ".join(parts + ([] if loss is None else [f"loss {loss:.3f}"]))

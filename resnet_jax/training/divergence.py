@@ -1,37 +1,65 @@
 """Stopping a run whose loss stays NaN or infinite, without ever waiting for the device."""
 
+import math
+from collections import deque
+from collections.abc import Sequence
+
 from resnet_jax.errors import RunError
+from resnet_jax.training.history import Epoch
 from resnet_jax.training.state import StepReport
 
 PATIENCE_STEPS = 25
 """In fp16 a step that overflows is skipped, and a few of those in a row are normal."""
 
 
-class DivergenceWatch:
-    """Follows one step's report at a time, and reads it once the device has got that far."""
+class StepWatch:
+    """Follows the device from behind: a step's report is read only once it has arrived."""
 
     def __init__(self) -> None:
+        self.steps_done = 0
+        """By the device, as far as is known. The host has dispatched more."""
         self.loss: float | None = None
-        """The latest loss seen."""
-        self._watched: tuple[int, StepReport] | None = None
+        self._pending: deque[tuple[int, StepReport]] = deque()
 
     def observe(self, steps_done: int, report: StepReport) -> None:
-        if self._watched is None:
-            self._watched = steps_done, report
-            for value in report:
-                value.copy_to_host_async()
-        elif self._watched[1].loss.is_ready():
-            (steps_done, report), self._watched = self._watched, None
-            self.loss = float(report.loss) or None  # zero before the first step
-            if (streak := int(report.nonfinite_steps)) >= PATIENCE_STEPS:
-                raise diverged(steps_done, streak)
+        for value in report:
+            value.copy_to_host_async()
+        self._pending.append((steps_done, report))
+        while self._pending and self._pending[0][1].loss.is_ready():
+            self.read_next()
+
+    def read_next(self) -> bool:
+        """Read the oldest report, waiting for it if need be. False if there is none."""
+        if not self._pending:
+            return False
+        self.steps_done, report = self._pending.popleft()
+        self.loss = float(report.loss)
+        if (streak := int(report.nonfinite_steps)) >= PATIENCE_STEPS:
+            raise diverged(self.steps_done, streak)
+        return True
 
 
 def diverged(steps_done: int, nonfinite_steps: int) -> RunError:
-    what = f"The weights are no longer finite at step {steps_done}."
     if nonfinite_steps:
-        what = f"The loss has been NaN or infinite since step {steps_done - nonfinite_steps + 1}."
+        first = steps_done - nonfinite_steps + 1
+        return _error(f"The loss has been NaN or infinite since step {first}.")
+    return _error(f"The weights are no longer finite at step {steps_done}.")
+
+
+def validates(history: Sequence[Epoch], last_epoch: int) -> bool:
+    """Whether the latest epoch's validation loss is finite, and its weights so worth saving.
+
+    Early in a run the running statistics lag, which can overflow fp16 once. Twice in a row, or at
+    the end, is an error.
+    """
+    failed = [row for row in history[-2:] if not math.isfinite(row.val_loss)]
+    if len(failed) == 2 or (failed and failed[-1].epoch == last_epoch):
+        raise _error(f"The validation loss has been NaN or infinite since step {failed[0].step}.")
+    return math.isfinite(history[-1].val_loss)
+
+
+def _error(what: str) -> RunError:
     return RunError(
-        f"{what} Nothing of this epoch was saved, so any earlier checkpoint is as it was. "
-        "Try a lower --lr or a longer optimizer.warmup_epochs, or bf16 in place of fp16."
+        f"{what} Nothing was saved from then on, so any earlier checkpoint is as it was. In a new "
+        "--workdir, try a lower --lr, a longer optimizer.warmup_epochs, or bf16 in place of fp16."
     )

@@ -1,5 +1,6 @@
 """A run's finished epochs, and what follows from them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,8 +30,8 @@ class Epoch:
 
 
 def best_epoch(history: Sequence[Epoch]) -> Epoch:
-    """By validation top-1; of equals, the latest."""
-    return max(history, key=lambda row: (row.val_acc, row.epoch))
+    """By validation top-1; of equals, the latest. One without a finite loss was not saved."""
+    return max(history, key=lambda row: (math.isfinite(row.val_loss), row.val_acc, row.epoch))
 
 
 def should_stop_early(history: Sequence[Epoch], config: EarlyStoppingConfig) -> bool:

@@ -12,7 +12,7 @@ from input_pipeline.loader import Loader
 from resnet_jax.runtime import graphs
 from resnet_jax.training.checkpoint import Checkpoints, RunRecord
 from resnet_jax.training.display import Display
-from resnet_jax.training.divergence import DivergenceWatch, diverged
+from resnet_jax.training.divergence import StepWatch, diverged, validates
 from resnet_jax.training.evaluation import Evaluator
 from resnet_jax.training.feed import Feed
 from resnet_jax.training.history import Epoch, should_stop_early
@@ -31,7 +31,7 @@ class Loop:
         self._device_schedule = jax.device_put(self._schedule, step.replicated)
         self._no_totals = jax.device_put(Totals(), step.replicated)
         self._evaluate = Evaluator(step)
-        self._watch = DivergenceWatch()
+        self._watch = StepWatch()
 
     def run(
         self, state: TrainState, record: RunRecord, checkpoints: Checkpoints, workdir: Path
@@ -51,7 +51,7 @@ class Loop:
             for epoch in range(len(record.history) + 1, config.epochs + 1):
                 start, feed.starved_seconds = time.perf_counter(), 0.0
                 state = self._train_epoch(state, epoch, feed)
-                totals = jax.device_get(state.totals)  # the epoch's one wait for the device
+                totals = jax.device_get(state.totals)
                 train_seconds = time.perf_counter() - start
 
                 trees = step.trees(state)
@@ -78,29 +78,34 @@ class Loop:
                     step=epoch * per_epoch,
                 )
                 record = dataclasses.replace(record, history=(*record.history, row))
-                with TraceAnnotation("saving"):
-                    checkpoints.save(on_host, record)
+                sound = validates(record.history, config.epochs)
+                if sound:
+                    with TraceAnnotation("saving"):
+                        checkpoints.save(on_host, record)
                 logs.add_latest(record.history)
                 self._display.row(row)
                 if news := logs.add_skipped(self._loader.skipped):
                     self._display.say(news)
-                if should_stop_early(record.history, config.early_stopping):
+                if sound and should_stop_early(record.history, config.early_stopping):
                     break
         return record
 
     def _train_epoch(self, state: TrainState, epoch: int, feed: Feed) -> TrainState:
-        """Dispatch the epoch's steps. Nothing here waits for the device."""
+        """Dispatch the epoch's steps, and only then wait for the device."""
         config, steps = self._step.config, self._loader.steps_per_epoch
+        first, watch = (epoch - 1) * steps, self._watch
         state = state._replace(totals=graphs.overwrite(state.totals, self._no_totals))
         title, later_steps = f"epoch {epoch}/{config.epochs}", (config.epochs - epoch) * steps
         with self._display.progress(title, steps, later_steps, config.batch_size) as show:
-            for done, number in enumerate(range((epoch - 1) * steps, epoch * steps), start=1):
+            for number in range(first, first + steps):
                 if number % self._step.plan.window == 0 or number == self._first_step:
                     report = graphs.copy(state.latest)
-                    self._watch.observe(number, report)
+                    watch.observe(number, report)
                     with TraceAnnotation("input"):
                         self._compiled.show(*feed.next(report.loss))
                 with StepTraceAnnotation("step", step_num=number):
                     state = self._compiled(state, self._device_schedule)
-                show(done, self._watch.loss)
+                show(watch.steps_done - first, watch.loss)
+            while watch.read_next():
+                show(watch.steps_done - first, watch.loss)
         return state

@@ -103,9 +103,9 @@ def _banner(step: TrainStep, loader: Loader, workdir: Path) -> dict[str, str]:
         "Data": f"{dataset.root} ({dataset.layout})",
         "Found": f"{len(dataset.classes):,} classes, {len(dataset.train):,} training and "
         f"{len(dataset.val):,} validation images",
-        "Loader": f"{config.data.image_size} px, {loader.workers} workers, "
+        "Loader": f"{config.data.image_size} px, threads: {loader.workers}, "
         + ("decoded once" if loader.cached else "decoded every epoch"),
-        "Schedule": f"{config.epochs} epochs of {loader.steps_per_epoch:,} steps, batch "
+        "Schedule": f"{config.epochs} x {loader.steps_per_epoch:,} steps, batch "
         f"{config.batch_size}, {config.optimizer.name} at {config.optimizer.lr:g}",
         "Work folder": str(workdir),
     }

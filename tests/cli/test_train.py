@@ -23,6 +23,8 @@ ROOT = Path(__file__).parents[2]
         ("--set precision=fp8", "one of tf32, bf16, fp16, fp32"),
         ("--epochs many", "epochs is 'many', but must be a whole number"),
         ("--lr -0.1", "optimizer.lr is -0.1, but must be 0 or more"),
+        ("--lr -1e-3", "must be 0 or more"),
+        ("--data ~nobody-at-all/set", "does not exist"),
         ("--lr nan", "finite"),
         ("--batch-size 64", "only 42 training images"),
         ("--set model.num_classes=10", "has 3 classes"),
@@ -99,6 +101,6 @@ def test_from_a_wheel_tiny_without_data_trains_the_demo_past_80_percent(tmp_path
     result = json.loads(done.stdout)
     assert result["history"][-1]["val_acc"] > 80
     assert result["workdir"] == str(tmp_path / "checkpoints" / "demo")
-    for text in ("curl", "demo recipe", "Device", "Precision", "Kernels", "8 classes", "data wait"):
+    for text in ("curl", "demo recipe", "Device", "Precision", "Kernels", "8 classes", "waiting"):
         assert text in done.stderr
     assert list(Path(os.environ["RESNET_JAX_CACHE"]).glob("compiled/jit__step*"))

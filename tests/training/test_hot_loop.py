@@ -8,7 +8,7 @@ import pytest
 
 from input_pipeline.loader import Batch
 from resnet_jax.errors import RunError
-from resnet_jax.training.divergence import PATIENCE_STEPS, DivergenceWatch
+from resnet_jax.training.divergence import PATIENCE_STEPS, StepWatch
 from resnet_jax.training.feed import Feed
 from resnet_jax.training.state import StepReport
 
@@ -34,10 +34,11 @@ class Result:
 
 
 def test_divergence_is_noticed_late_and_names_the_first_bad_step():
-    watch = DivergenceWatch()
+    watch = StepWatch()
     bad = StepReport(Result(np.nan, False), Result(PATIENCE_STEPS, False))
     for step in (100, 101, 102):
         watch.observe(step, bad)
+    assert watch.steps_done == 0
     for value in bad:
         value.ready = True
     with pytest.raises(RunError, match=f"since step {101 - PATIENCE_STEPS}"):
@@ -45,7 +46,7 @@ def test_divergence_is_noticed_late_and_names_the_first_bad_step():
 
 
 def test_a_few_overflows_are_tolerated():
-    watch = DivergenceWatch()
+    watch = StepWatch()
     for step in range(4):
         watch.observe(step, StepReport(Result(np.inf, True), Result(PATIENCE_STEPS - 1, True)))
     assert watch.loss == np.inf

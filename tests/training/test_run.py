@@ -1,6 +1,7 @@
 import csv
 import dataclasses
 import json
+import re
 import shutil
 import threading
 
@@ -17,6 +18,7 @@ from resnet_jax.models.kernels import plan_kernels
 from resnet_jax.runtime.devices import data_mesh
 from resnet_jax.training import display
 from resnet_jax.training.checkpoint import Checkpoints, RunRecord, latest_record
+from resnet_jax.training.evaluation import Scores
 from resnet_jax.training.history import Epoch, should_stop_early
 from resnet_jax.training.logs import Logs
 from resnet_jax.training.step import TrainStep
@@ -136,7 +138,8 @@ def test_a_run_moves_to_other_kernels_and_stops_early(copy, monkeypatch, capsys)
     assert (len(result.history), result.stopped_early) == (5, True)
     assert result.kernels.startswith("reference")
     log = capsys.readouterr().err
-    assert "epoch 4/9  1/5" in log
+    assert re.search(r"epoch 4/9  [1-4]/5 .* images/s .* left", log)
+    assert all(len(line) <= 80 for line in log.splitlines() if "%" in line)
     assert "\x1b" not in log
 
 
@@ -171,6 +174,23 @@ def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_checkpoint(copy, tmp_
     assert snapshot(tmp_path / "run" / "checkpoints") == before
 
 
+@pytest.mark.parametrize("bad_epochs", [{4}, {4, 5}, {6}])
+def test_weights_that_validate_to_nan_are_never_saved(copy, tmp_path, monkeypatch, bad_epochs):
+    epochs = iter(range(4, 7))
+    monkeypatch.setattr(
+        "resnet_jax.training.loop.Evaluator.__call__",
+        lambda *_: Scores(15, np.nan, 1, 1) if next(epochs) in bad_epochs else Scores(15, 1, 0, 0),
+    )
+    config = override(copy, {"epochs": 6})
+    if bad_epochs == {4}:
+        assert resnet_jax.train(config).best.epoch != 4
+    else:
+        with pytest.raises(RunError, match=f"validation loss .* step {5 * min(bad_epochs)}"):
+            resnet_jax.train(config)
+    saved = {int(path.name) // 5 for path in (tmp_path / "run" / "checkpoints").iterdir()}
+    assert not saved & bad_epochs
+
+
 def test_a_broken_image_is_named_or_listed(finished, small_set, tmp_path):
     data = shutil.copytree(small_set, tmp_path / "data")
     broken = data / "val" / "bee" / "3.png"
@@ -191,13 +211,18 @@ def history_of(accuracies):
     )
 
 
-def test_the_latest_and_the_best_checkpoint_stay(tmp_path):
+@pytest.mark.parametrize("name", ["run", "run [1] *?", "é %20 {a}#:"])
+def test_the_latest_and_the_best_checkpoint_stay_and_open(tmp_path, name):
+    workdir = tmp_path / name
     state = TrainStep(small_config(), 3, data_mesh(8)).initial_state()
     history = history_of([10.0, 50.0, 30.0, 20.0])
     for epochs in range(1, 5):
-        with Checkpoints(tmp_path) as checkpoints:  # reopened, as by a restart
+        with Checkpoints(workdir) as checkpoints:  # reopened, as by a restart
             checkpoints.save(state, RunRecord({}, (), 0, "", history[:epochs]))
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "4"]
+    assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == ["2", "4"]
+    for place in (workdir, tmp_path / "moved [2]", tmp_path / "plain"):
+        workdir = workdir.rename(place)
+        jax.tree.map(np.testing.assert_array_equal, weights_of(small_config(), workdir), state)
 
 
 @pytest.mark.parametrize(
