@@ -27,8 +27,9 @@ def classes_from_table(path: Path, images: Sequence[str], known: Sequence[str]) 
         at = next((i for i, field in enumerate(fields) if image_key(field) in wanted), None)
         if at is None:
             continue
-        # The class follows the name, or else comes before it. Later fields are box numbers.
-        beside = [*fields[at + 1 : at + 2], *fields[:at][-1:]]
+        # The class follows the name, and later fields are box numbers. It may come first instead,
+        # but a number there is as likely to count the rows.
+        beside = [*fields[at + 1 : at + 2], *(f for f in fields[:at] if not f.isdecimal())]
         words = [word for field in beside for word in (field, field.split()[0])]
         name = next((spellings[w.casefold()] for w in words if w.casefold() in spellings), None)
         if name is None:

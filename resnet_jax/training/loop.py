@@ -49,34 +49,7 @@ class Loop:
             self._display.say(f"Compiled the step in {time.perf_counter() - start:.1f} s.")
 
             for epoch in range(len(record.history) + 1, config.epochs + 1):
-                start, feed.starved_seconds = time.perf_counter(), 0.0
-                state = self._train_epoch(state, epoch, feed)
-                totals = jax.device_get(state.totals)
-                train_seconds = time.perf_counter() - start
-
-                trees = step.trees(state)
-                on_host = jax.device_get(trees)
-                if not (
-                    totals.steps and all(np.isfinite(x).all() for x in jax.tree.leaves(on_host))
-                ):
-                    raise diverged(epoch * per_epoch, int(on_host.latest.nonfinite_steps))
-                with TraceAnnotation("evaluation"):
-                    scores = self._evaluate(trees.params, trees.batch_stats, self._loader)
-                del trees
-
-                row = Epoch(
-                    epoch=epoch,
-                    lr=float(self._schedule.rate(epoch * per_epoch - 1, np)),
-                    train_loss=float(totals.loss / totals.steps),
-                    train_acc=float(100 * totals.accuracy / totals.steps),
-                    val_loss=scores.loss,
-                    val_acc=100 * scores.top1,
-                    epoch_time_s=time.perf_counter() - start,
-                    images_per_sec=per_epoch * config.batch_size / train_seconds,
-                    val_top5=100 * scores.top5,
-                    data_wait_percent=100 * feed.starved_seconds / train_seconds,
-                    step=epoch * per_epoch,
-                )
+                state, on_host, row = self._epoch(state, epoch, feed)
                 record = dataclasses.replace(record, history=(*record.history, row))
                 sound = validates(record.history, config.epochs)
                 if sound:
@@ -89,6 +62,38 @@ class Loop:
                 if sound and should_stop_early(record.history, config.early_stopping):
                     break
         return record
+
+    def _epoch(
+        self, state: TrainState, epoch: int, feed: Feed
+    ) -> tuple[TrainState, TrainState, Epoch]:
+        """Train and validate. Returns the loaded state, a copy on the host, and the log's row."""
+        step, config, per_epoch = self._step, self._step.config, self._loader.steps_per_epoch
+        start, feed.starved_seconds = time.perf_counter(), 0.0
+        state = self._train_epoch(state, epoch, feed)
+        totals = jax.device_get(state.totals)
+        train_seconds = time.perf_counter() - start
+
+        trees = step.trees(state)
+        on_host = jax.device_get(trees)
+        if not (totals.steps and all(np.isfinite(x).all() for x in jax.tree.leaves(on_host))):
+            raise diverged(epoch * per_epoch, int(on_host.latest.nonfinite_steps))
+        with TraceAnnotation("evaluation"):
+            scores = self._evaluate(trees.params, trees.batch_stats, self._loader)
+
+        row = Epoch(
+            epoch=epoch,
+            lr=float(self._schedule.rate(epoch * per_epoch - 1, np)),
+            train_loss=float(totals.loss / totals.steps),
+            train_acc=float(100 * totals.accuracy / totals.steps),
+            val_loss=scores.loss,
+            val_acc=100 * scores.top1,
+            epoch_time_s=time.perf_counter() - start,
+            images_per_sec=per_epoch * config.batch_size / train_seconds,
+            val_top5=100 * scores.top5,
+            data_wait_percent=100 * feed.starved_seconds / train_seconds,
+            step=epoch * per_epoch,
+        )
+        return state, on_host, row
 
     def _train_epoch(self, state: TrainState, epoch: int, feed: Feed) -> TrainState:
         """Dispatch the epoch's steps, and only then wait for the device."""

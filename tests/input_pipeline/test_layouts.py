@@ -11,6 +11,7 @@ import scipy.io
 from input_pipeline import index_cache
 from input_pipeline.errors import DataError
 from input_pipeline.layouts import open_dataset
+from input_pipeline.layouts.label_files import classes_from_table
 from tests.datasets import (
     WNIDS,
     classes_by_name,
@@ -182,6 +183,14 @@ def test_a_faulty_label_file_is_explained(tmp_path, edit, message):
         write(path, "\n".join(edit(lines)))
     with pytest.raises(DataError, match=f"val_annotations.txt.*{message}"):
         open_dataset(tmp_path)
+
+
+def test_a_row_number_is_never_taken_for_a_class(tmp_path):
+    images, classes = ["a.jpg", "b.jpg"], ["0", "1", "ant"]
+    table = write(tmp_path / "labels.csv", ",file,class\n0,a.jpg,1\nant,5,6,b.jpg")
+    assert classes_from_table(table, images, classes) == ["1", "ant"]
+    with pytest.raises(DataError, match=r"line 2: b\.jpg has the class '7'"):
+        classes_from_table(write(table, "0,a.jpg,1\n1,b.jpg,7"), images, classes)
 
 
 def test_strays_loops_and_a_class_missing_from_val_shift_no_label(tmp_path):
