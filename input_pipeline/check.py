@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable
 
 from input_pipeline.errors import DataError, UnreadableImageError
+from input_pipeline.images import MAX_SKIPPED_IN_A_ROW
 from input_pipeline.index import Dataset, Problem, Split
 from input_pipeline.parallel import in_order
 
@@ -16,20 +17,25 @@ def find_problems(
     workers: int = 0,
     advance: Callable[[], None] = lambda: None,
 ) -> list[Problem]:
-    """The index's own problems, unreadable images, and images that are in both splits."""
-    problems, in_val = list(dataset.problems), dict[bytes, int]()
+    """The index's own problems, unreadable images, and images that occur twice."""
+    problems = list(dataset.problems)
+    first_seen: dict[bytes, tuple[Split, int]] = {}
     for split in (dataset.val, dataset.train):
-        digests = in_order(functools.partial(_digest, split), len(split), workers)
+        digests, in_a_row = in_order(functools.partial(_digest, split), len(split), workers), 0
         for index, digest in enumerate(digests):
             advance()
+            in_a_row = in_a_row + 1 if isinstance(digest, DataError) else 0
             if isinstance(digest, DataError):
                 skipped = skip_unreadable and isinstance(digest, UnreadableImageError)
-                problems.append(Problem("unreadable", str(digest), fatal=not skipped))
-            elif split is dataset.val:
-                in_val.setdefault(digest, index)
-            elif digest in in_val:
-                message = f"{split.path(index)} is also {dataset.val.path(in_val[digest])}."
-                problems.append(Problem("in-both-splits", message))
+                too_many = in_a_row >= min(MAX_SKIPPED_IN_A_ROW, len(split))
+                problems.append(Problem("unreadable", str(digest), fatal=too_many or not skipped))
+            elif digest not in first_seen:
+                first_seen[digest] = split, index
+            else:
+                other, at = first_seen[digest]
+                kind = "duplicate" if other.labels[at] == split.labels[index] else "two-labels"
+                message = f"{split.path(index)} is also {other.path(at)}."
+                problems.append(Problem(kind if other is split else "in-both-splits", message))
     return problems
 
 

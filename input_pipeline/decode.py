@@ -12,7 +12,7 @@ from input_pipeline.errors import UnreadableImageError
 
 MAX_PIXELS = 80_000_000
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _EXIF = b"Exif\0\0"
 _ORIENTATION_TAG = 0x0112
 
@@ -36,7 +36,9 @@ def _decode_plain_jpeg(data: bytes) -> tuple[np.ndarray, bytes] | None:
         if colours in ("CMYK", "YCCK") or height * width > MAX_PIXELS:
             return None
         return simplejpeg.decode_jpeg(data, "RGB"), _jpeg_exif(data)
-    except (ValueError, KeyError):
+    except (ValueError, KeyError) as error:
+        if "premature end" in str(error).lower():  # Pillow may fill the rest with grey
+            raise UnreadableImageError("it is truncated") from None
         return None
 
 
@@ -64,7 +66,9 @@ def _decode_with_pillow(data: bytes) -> tuple[np.ndarray, bytes]:
         raise UnreadableImageError(too_large) from None
     except UnidentifiedImageError:
         raise UnreadableImageError(f"it is none of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's parsers raise whatever they run into
         raise UnreadableImageError(f"it is damaged ({error})") from None
 
 

@@ -1,6 +1,7 @@
 """Text files that give each image its class, as people and spreadsheets save them."""
 
 import codecs
+import csv
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from input_pipeline.layouts.scan import IMAGE_ENDINGS
 
 MAX_BYTES = 256 * 2**20
 
-_FIELD = re.compile(r""""([^"]*)"|([^\s,;|"]+)""")
+_SEPARATORS = "\t;,|"
+_WORD = re.compile(r"""[^\s,;|"']+""")
 
 
 def classes_from_table(path: Path, images: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -22,34 +24,73 @@ def classes_from_table(path: Path, images: Sequence[str], known: Sequence[str]) 
     """
     keys = [image_key(name) for name in images]
     wanted, spellings = set(keys), {name.casefold(): name for name in known}
+    spellings |= {name: name for name in known}
     seen: dict[str, tuple[str, int]] = {}
-    for line, fields in rows(path):
-        at = next((i for i, field in enumerate(fields) if image_key(field) in wanted), None)
-        if at is None:
+    passed_over = ""
+    for line, text in lines(path):
+        if not (row := _row(text, wanted)):
+            passed_over = f" Line {line} ({text[:40]!r}) names none of the images."
             continue
-        # The class follows the name, and later fields are box numbers. It may come first instead,
-        # but a number there is as likely to count the rows.
-        beside = [*fields[at + 1 : at + 2], *(f for f in fields[:at] if not f.isdecimal())]
-        words = [word for field in beside for word in (field, field.split()[0])]
-        name = next((spellings[w.casefold()] for w in words if w.casefold() in spellings), None)
-        if name is None:
-            found = f"the class {beside[0]!r}" if beside else "no class"
+        image, candidates = row
+        found = [
+            name for c in candidates if (name := spellings.get(c, spellings.get(c.casefold())))
+        ]
+        if not found:
+            what = f"the class {candidates[0]!r}" if candidates and candidates[0] else "no class"
             raise DataError(
-                f"{path}, line {line}: {fields[at]} has {found}, but needs one of the training "
+                f"{path}, line {line}: {image} has {what}, but needs one of the training "
                 f"split's, such as {known[0]}. Correct the line, or remove the image."
             )
-        first, first_line = seen.setdefault(image_key(fields[at]), (name, line))
-        if first != name:
-            raise DataError(
-                f"{path}, line {line}: {fields[at]} is {name} here, but {first} on line "
-                f"{first_line}. Remove one of them."
-            )
+        for name in found:
+            first, first_line = seen.setdefault(image_key(image), (name, line))
+            if first != name:
+                raise DataError(
+                    f"{path}, line {line}: {image} is {name} here, but {first} on line "
+                    f"{first_line}. Remove one of them."
+                )
     if missing := [name for name, key in zip(images, keys, strict=True) if key not in seen]:
         raise DataError(
             f"{path} has no line for {len(missing):,} of the {len(images):,} validation images, "
-            f"such as {missing[0]}. Each needs a line with its name and its class."
+            f"such as {missing[0]}. Each needs a line with its name and its class.{passed_over}"
         )
     return [seen[key][0] for key in keys]
+
+
+def _row(text: str, wanted: set[str]) -> tuple[str, list[str]] | None:
+    """A line's image, and what may be its class.
+
+    Numbers are boxes or count the rows, so one can be a class only right after the name.
+    """
+    for split in (_cells, words):
+        fields = split(text)
+        for at, image in enumerate(fields):
+            if image_key(image) in wanted:
+                others = [f for f in fields[at + 2 :] + fields[:at] if not f.isdecimal()]
+                cells = fields[at + 1 : at + 2] + others
+                return image, [part for cell in cells for part in _without_boxes(cell)]
+    return None
+
+
+def _cells(text: str) -> list[str]:
+    """Between separators, so that a cell may be empty or hold spaces."""
+    separator = next((mark for mark in _SEPARATORS if mark in text), " ")
+    try:
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=separator != "\t"))
+    except csv.Error:
+        return []
+    return [cell.strip().strip("'") for cell in cells]
+
+
+def _without_boxes(cell: str) -> list[str]:
+    """Kaggle's cell is a class and four numbers, once for each object."""
+    parts = words(cell)
+    if len(parts) >= 5 and all(part.isdecimal() for part in parts[1:5]):
+        return parts[::5]
+    return [cell]
+
+
+def words(text: str) -> list[str]:
+    return _WORD.findall(text)
 
 
 def image_key(name: str) -> str:
@@ -58,12 +99,11 @@ def image_key(name: str) -> str:
     return name.rpartition(".")[0] if name.endswith(IMAGE_ENDINGS) else name
 
 
-def rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The number and the fields of each line that has any."""
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The number and the text of each line that holds more than separators."""
     for number, line in enumerate(_text(path).splitlines(), start=1):
-        fields = [(quoted or bare).strip("' \t").strip() for quoted, bare in _FIELD.findall(line)]
-        if fields := [field for field in fields if field]:
-            yield number, fields
+        if _WORD.search(line):
+            yield number, line.strip()
 
 
 def _text(path: Path) -> str:

@@ -12,28 +12,36 @@ from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import require_small
 from input_pipeline.layouts.classes import Found, Labelled, numbered_classes
 from input_pipeline.layouts.scan import Scanner, first_of
-from input_pipeline.layouts.shards import find_shards
+from input_pipeline.layouts.shards import count_problems, find_shards
 
 GROUP_BYTES = 2**30
 """For each split's row groups in memory. Parquet is read a group at a time, never a row."""
 
 
 def read(root: Path, scanner: Scanner) -> Found | None:
-    train_shards, val_shards = find_shards(root, ".parquet", scanner)
-    if not train_shards:
+    shards = find_shards(root, ".parquet", scanner)
+    if not shards.train:
         return None
-    train, val = _Rows(root, train_shards, scanner), _Rows(root, val_shards, scanner)
+    train, val = _Rows(root, shards.train, scanner), _Rows(root, shards.val, scanner)
     train.require_labels()
+    lists = train.class_names | val.class_names
+    listed = next(filter(None, lists.values()), [])
+    if odd := [shard for shard, names in lists.items() if names and names != listed]:
+        raise DataError(
+            f"{root / odd[0]} lists other classes than {shards.train[0]}, so their label numbers "
+            "mean different things. Write all shards with one list of classes."
+        )
     if train.labels and isinstance(train.labels[0], str):
         names: dict[Any, str] = {name: name for name in sorted(set(train.labels))}
     else:
-        names = numbered_classes(train.labels, train.class_names or _names_from_infos(root))
+        names = numbered_classes(train.labels, listed or _names_from_infos(root))
 
     def labelled(rows: _Rows) -> Labelled:
         return Labelled(rows, [names.get(label) or str(label) for label in rows.labels])
 
     found = Found("parquet", root, list(names.values()), labelled(train), None)
-    if any(label is not None for label in val.labels) or any("test" not in s for s in val_shards):
+    found.problems += count_problems(root, shards)
+    if any(label is not None for label in val.labels) or not shards.val_may_be_unlabelled:
         val.require_labels()
         found.val = labelled(val)
     if train.total_bytes > GROUP_BYTES:
@@ -49,7 +57,7 @@ class _Rows:
         self.root = root
         self.names: list[str] = []
         self.labels: list[Any] = []
-        self.class_names: list[str] = []
+        self.class_names: dict[str, list[str]] = {}
         self._groups: list[tuple[Path, str, int]] = []
         self._places: list[tuple[int, int]] = []
         sizes = []
@@ -58,7 +66,8 @@ class _Rows:
             index = scanner.cache.get("parquet", root / shard, _index)
             self.names += [f"{shard}/{name}" for name in index["names"]]
             self.labels += index["labels"]
-            self.class_names = index["class_names"]
+            if any(label is not None for label in index["labels"]):
+                self.class_names[shard] = index["class_names"]
             for number, (count, size) in enumerate(index["groups"]):
                 group = len(self._groups)
                 self._places += [(group, row) for row in range(count)]

@@ -1,13 +1,30 @@
 """Listing folders, without the strays that operating systems and editors leave in them."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from input_pipeline.index_cache import IndexCache
 
-IMAGE_ENDINGS = (".jpeg", ".jpg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+# HEIC cannot be decoded, but an error is better than a photo that silently goes missing.
+IMAGE_ENDINGS = (
+    ".jpe",
+    ".jfif",
+    ".avif",
+    ".heic",
+    ".jpeg",
+    ".jpg",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
 _STRAYS = {"__macosx", "__pycache__", "@eadir", "lost+found", "$recycle.bin"}
 
 TRAIN_NAMES = ("train", "training")
@@ -31,6 +48,11 @@ def first_of(wanted: Iterable[str], present: Iterable[str]) -> str | None:
     """The first of `wanted` that is present, in whatever letter case."""
     spellings = {name.lower(): name for name in present}
     return next((spellings[name.lower()] for name in wanted if name.lower() in spellings), None)
+
+
+def split_word(name: str) -> str | None:
+    """The split that a name such as `seg_train` or `data/valid-00.tar` speaks of."""
+    return first_of(TRAIN_NAMES + VAL_NAMES, re.findall("[a-z]+", name.lower()))
 
 
 class Scanner:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from input_pipeline.errors import DataError
-from input_pipeline.layouts.label_files import classes_from_table, image_key, rows
+from input_pipeline.layouts.label_files import classes_from_table, image_key, lines, words
 from input_pipeline.layouts.scan import Scanner
 
 KAGGLE_LEVELS = ("imagenet_object_localization_patched2019", "ILSVRC", "Data", "CLS-LOC")
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
+_VAL_IMAGES = 50_000
 _DEVKIT = "ILSVRC2012_devkit_t12"
 
 
@@ -57,7 +58,7 @@ def missing_source(val: Path, images: Sequence[str], scanner: Scanner) -> DataEr
 def _places(val: Path) -> Iterator[Path]:
     """The folder, its parent, and the levels above them that belong to Kaggle's tree."""
     yield val
-    for start in dict.fromkeys((val.parent, val.parent.resolve())):
+    for start in dict.fromkeys((val.parent, val.parent.resolve(), val.resolve().parent)):
         yield (place := start)
         while place.name in KAGGLE_LEVELS:
             yield (place := place.parent)
@@ -66,7 +67,8 @@ def _places(val: Path) -> Iterator[Path]:
 def _from_devkit(truth: Path, images: Sequence[str]) -> list[str]:
     """Line n holds the id of image n. The ids have an order of their own, so go by way of wnids."""
     wnids, classes = _devkit_wnids(truth.parent), list[str]()
-    for line, fields in rows(truth):
+    for line, text in lines(truth):
+        fields = words(text)
         if not classes and not fields[0].isdecimal():
             continue  # a header
         if len(fields) > 1 or not fields[0].isdecimal() or int(fields[0]) not in wnids:
@@ -82,13 +84,20 @@ def _from_devkit(truth: Path, images: Sequence[str]) -> list[str]:
             raise DataError(f"{truth} has {len(classes):,} labels, and none is for {image}.")
         return classes[int(number[1]) - 1]
 
-    return [class_of(image) for image in images]
+    found = [class_of(image) for image in images]
+    if len(classes) not in (_VAL_IMAGES, len(images)):  # one line too many shifts all after it
+        raise DataError(
+            f"{truth} has {len(classes):,} labels for {len(images):,} images, where the devkit's "
+            f"has {_VAL_IMAGES:,}. Restore it from the devkit."
+        )
+    return found
 
 
 def _devkit_wnids(folder: Path) -> dict[int, str]:
     meta, table = folder / "meta.mat", folder / "map_clsloc.txt"
     if not meta.exists() and table.exists():
-        return {int(f[1]): f[0].lower() for _, f in rows(table) if f[1:] and f[1].isdecimal()}
+        rows = (words(text) for _, text in lines(table))
+        return {int(f[1]): f[0].lower() for f in rows if f[1:] and f[1].isdecimal()}
     if not meta.exists():
         raise DataError(f"{meta} is missing, and the ids beside it mean nothing without it.")
     from scipy.io import loadmat  # a third of a second, for one layout

@@ -2,6 +2,7 @@
 
 import os
 import tarfile
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,22 @@ from input_pipeline.errors import DataError
 from input_pipeline.index import require_small
 from input_pipeline.layouts.classes import Found, Labelled, numbered_classes
 from input_pipeline.layouts.scan import IMAGE_ENDINGS, Scanner, is_stray
-from input_pipeline.layouts.shards import find_shards
+from input_pipeline.layouts.shards import count_problems, find_shards
 
 _MEMBERS_TO_SNIFF = 16
 
 
 def read(root: Path, scanner: Scanner) -> Found | None:
-    train_shards, val_shards = find_shards(root, ".tar", scanner)
-    if not train_shards or not _has_labels(root / train_shards[0]):
+    shards = find_shards(root, ".tar", scanner)
+    if not shards.train or not any(_has_labels(root / name) for name in shards.train[:3]):
         return None
-    train = _Members(root, train_shards, scanner)
-    val = _Members(root, val_shards, scanner)
+    train = _Members(root, shards.train, scanner)
+    val = _Members(root, shards.val, scanner)
     train.require_labels()
     names = numbered_classes(train.labels)
     found = Found("webdataset", root, list(names.values()), train.labelled(), None)
-    if any(label >= 0 for label in val.labels) or any("test" not in s for s in val_shards):
+    found.problems += count_problems(root, shards)
+    if any(label >= 0 for label in val.labels) or not shards.val_may_be_unlabelled:
         val.require_labels()
         found.val = val.labelled()
     return found
@@ -74,30 +76,34 @@ def _has_labels(path: Path) -> bool:
 
 def _index(path: Path) -> list[list[Any]]:
     """The names, offsets, sizes and labels of a shard's images. A missing label is -1."""
-    images: dict[tuple[str, str], tarfile.TarInfo] = {}
-    labels = {}
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
-                folder, _, name = member.name.removeprefix("./").rpartition("/")
-                if not member.isfile() or any(map(is_stray, [*folder.split("/"), name])):
-                    continue
-                key = folder, name.partition(".")[0]
-                if name.lower().endswith(IMAGE_ENDINGS):
-                    images.setdefault(key, member)
-                elif name.lower().endswith(".cls"):
-                    text = os.pread(file.fileno(), min(member.size, 18), member.offset_data).strip()
-                    labels[key] = int(text) if text.isdigit() else -1
+            members = [m for m in archive if m.isfile() and not _is_stray(m.name)]
             # `tarfile` takes a cut between two members for the end.
-            if os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset) != bytes(
-                tarfile.BLOCKSIZE
-            ):
+            end = os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset)
+            if end != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("no end marker")
+            # A key may come twice in a shard: its nth image then has its nth label.
+            labels = defaultdict[str, deque[int]](deque)
+            for member in members:
+                if member.name.lower().endswith(".cls"):
+                    text = os.pread(file.fileno(), min(member.size, 18), member.offset_data).strip()
+                    labels[_key(member.name)].append(int(text) if text.isdigit() else -1)
     except tarfile.TarError as error:
         raise DataError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+    images = [member for member in members if member.name.lower().endswith(IMAGE_ENDINGS)]
     return [
-        [member.name for member in images.values()],
-        [member.offset_data for member in images.values()],
-        [member.size for member in images.values()],
-        [labels.get(key, -1) for key in images],
+        [member.name for member in images],
+        [member.offset_data for member in images],
+        [member.size for member in images],
+        [own.popleft() if (own := labels[_key(member.name)]) else -1 for member in images],
     ]
+
+
+def _is_stray(name: str) -> bool:
+    return any(map(is_stray, name.removeprefix("./").split("/")))
+
+
+def _key(name: str) -> str:
+    folder, _, base = name.rpartition("/")
+    return f"{folder}/{base.partition('.')[0]}"

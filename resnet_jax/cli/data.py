@@ -63,7 +63,7 @@ def run_check(args: argparse.Namespace) -> int:
     from input_pipeline.errors import DataError, NotADatasetError
     from input_pipeline.index import Problem
     from resnet_jax.report.data_check import check_lines, check_record
-    from resnet_jax.training.data import index_dataset
+    from resnet_jax.training.data import index_dataset, require_class_count, require_whole_batch
 
     config, dataset = _config(args), None
     try:
@@ -79,6 +79,12 @@ def run_check(args: argparse.Namespace) -> int:
             problems = find_problems(
                 dataset, skip_unreadable=skip, workers=workers, advance=advance
             )
+        try:
+            require_class_count(config, dataset)
+            if args.config or "batch_size" in arguments.changes(args):
+                require_whole_batch(config, dataset)
+        except InputError as error:
+            problems.append(Problem("settings", str(error), fatal=True))
         if sheet:
             _draw_sheet(config, dataset, sheet)
 

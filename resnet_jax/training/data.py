@@ -44,23 +44,31 @@ def find_dataset(config: Config) -> Dataset:
         log.info(note)
     for problem in dataset.problems:
         log.warning(problem.message)
+    require_class_count(config, dataset)
+    return dataset
+
+
+def require_class_count(config: Config, dataset: Dataset) -> None:
     if config.model.num_classes not in (None, len(dataset.classes)):
         raise InputError(
             f"model.num_classes is {config.model.num_classes}, but {dataset.root} has "
             f"{len(dataset.classes)} classes. Check --data, or take the count from the data with "
             "--set model.num_classes=none."
         )
-    return dataset
 
 
-def build_loader(config: Config, dataset: Dataset) -> "Loader":
-    from input_pipeline.loader import Loader, LoaderSettings  # Grain imports JAX; indexing need not
-
+def require_whole_batch(config: Config, dataset: Dataset) -> None:
     if config.batch_size > len(dataset.train):
         raise InputError(
             f"batch_size is {config.batch_size:,}, but {dataset.root} has only "
             f"{len(dataset.train):,} training images. Give a smaller --batch-size."
         )
+
+
+def build_loader(config: Config, dataset: Dataset) -> "Loader":
+    from input_pipeline.loader import Loader, LoaderSettings  # Grain imports JAX; indexing need not
+
+    require_whole_batch(config, dataset)
     data = config.data
     settings = LoaderSettings(
         batch_size=config.batch_size,

@@ -18,6 +18,7 @@ def faulty(small_set, tmp_path):
     write(root / "train" / "ant" / "[red]0.png", "")
     shutil.copy(root / "train" / "bee" / "1.png", root / "val" / "bee" / "copy.png")
     (root / "train" / "empty").mkdir()
+    shutil.copy(root / "val" / "ant" / "0.png", root / "val" / "bee" / "0.png")
     return root
 
 
@@ -41,7 +42,13 @@ def test_check_lists_each_problem_and_fails_only_if_training_would(cli, faulty):
     (faulty / "val" / "cat").rename(faulty / "val" / "dog")
     status, out, _ = cli("data", "check", faulty)
     assert status == 1
-    for text in ("[red]0.png: the file is empty", "bee/1.png is also", "'empty'", "'dog'"):
+    for text in (
+        "[red]0.png: the file is empty",
+        "bee/1.png is also",
+        "'empty'",
+        "'dog'",
+        "two-labels",
+    ):
         assert text in out
     assert "from 14 (bee) to 15 (ant)" in out
 
@@ -53,6 +60,12 @@ def test_check_tells_a_faulty_set_from_no_set(cli, tmp_path):
     assert status == 1
     assert "val_annotations.txt" in json.loads(out)["problems"][0]["message"]
     assert cli("data", "check", "nowhere")[0] == 2
+
+
+def test_check_fails_a_set_that_does_not_suit_the_recipe(cli, small_set):
+    status, out, _ = cli("data", "check", small_set, "--config", "imagenet")
+    assert status == 1
+    assert "only 42 training images" in out
 
 
 def test_pack_is_whole_or_nothing_and_never_overwrites(cli, faulty, tmp_path):

@@ -58,6 +58,12 @@ def test_exif_rotation_is_applied_on_every_path(mode, kind, orientation):
     np.testing.assert_allclose(decoded, ImageOps.exif_transpose(image).convert("RGB"), atol=3)
 
 
+def test_half_a_jpeg_is_refused_even_with_an_end_marker():
+    whole = encode(pixels(0, 64, 64), "JPEG")
+    with pytest.raises(UnreadableImageError, match="truncated"):
+        decode_image(whole[: len(whole) // 2] + b"\xff\xd9")
+
+
 def test_damaged_exif_is_ignored():
     rng, exif = random.Random(0), Image.Exif()
     exif[0x0112] = 1

@@ -131,7 +131,11 @@ def test_the_official_archives_go_from_ids_through_wnids(tmp_path, table):
     else:
         write(data / table, "".join(f"{wnid} {number} name\n" for wnid, number in ids.items()))
     assert val_classes(tmp_path) == truth
-    for text, message in (("1\n4\n1\n1", "line 2: '4' is not"), ("1\n2", "has 2 labels")):
+    for text, message in (
+        ("1\n4\n1\n1", "line 2: '4' is not"),
+        ("1\n2", "has 2 labels"),
+        ("1\n" * 5, "5 labels for 4"),
+    ):
         write(labels, text)
         with pytest.raises(DataError, match=message):
             open_dataset(tmp_path)
@@ -150,7 +154,7 @@ def test_a_label_file_gives_the_same_index_however_it_was_saved(tmp_path):
     truth, rng = write_tiny_imagenet(tmp_path), random.Random(0)
     for _ in range(200):
         case, form = rng.choice([str, str.upper, str.lower]), rng.choice(["{}", '"{}"', "'{}'"])
-        rows = [[name[: rng.choice([-5, None])], wnid, "0", "7"] for name, wnid in truth.items()]
+        rows = [[name[: rng.choice([-5, None])], wnid, *"0799"] for name, wnid in truth.items()]
         if rng.random() < 0.2:
             rows = [[name, " ".join(rest)] for name, *rest in rows]  # as in Kaggle's file
         rows += [[]] * rng.randrange(3) + rows[: rng.randrange(2)]
@@ -182,6 +186,62 @@ def test_a_faulty_label_file_is_explained(tmp_path, edit, message):
     if edit:
         write(path, "\n".join(edit(lines)))
     with pytest.raises(DataError, match=f"val_annotations.txt.*{message}"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("x.jpg\tsea lion\t1", "sea lion"),
+        ('x.jpg "sea lion"', "sea lion"),
+        ("x.jpg,A", "A"),
+        ("x.jpg,a", "a"),
+        ("x.jpg\t\tsea lion", "sea lion"),
+        ('"x.jpg\tsea\t0"', "sea"),
+        ("x.jpg,,0,0,9,9", None),
+        ("x.jpg sea a", None),
+        ("x,sea 1 2 3 4 a 1 2 3 4", None),
+    ],
+)
+def test_a_line_gives_its_own_class_or_an_error(tmp_path, line, expected):
+    arguments = write(tmp_path / "t", line), ["x.jpg"], ["0", "A", "a", "sea", "sea lion"]
+    if expected:
+        assert classes_from_table(*arguments) == [expected]
+    else:
+        with pytest.raises(DataError, match="line 1"):
+            classes_from_table(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("seg_train/a/0 seg_train/b/0 seg_test/a/0", (2, 1)),
+        ("train/a/0 train/b/0 val_set/a/0 test/b/0 test/b/1", (2, 1)),
+        ("train/a/0 train/a/1 train/b/0 test/unknown/0 test/unknown/1", (2, 1)),
+        ("train/a/0 train/b/0 val/a/0 val/images_folder/a/0 val/images_folder/b/1", (2, 2)),
+        ("valid/0 valid/1 invalid/0", (2, 1)),
+        ("bullet_train/0 bullet_train/1 test_tube/0 airport/0", (3, 1)),
+        ("train_images/0 val_images/0 test_images/0", "no images in class folders"),
+        ("set/train/a/0 set/val/a/0 outputs/0", "looks like the data set"),
+        ("train/a/0 train/b/0 test/images/val_0", "val_annotations.txt"),
+    ],
+)
+def test_splits_are_never_taken_for_classes_or_passed_over(tmp_path, files, expected):
+    for name in files.split():
+        write(tmp_path / f"{name}.jpg", "")
+    if isinstance(expected, str):
+        with pytest.raises(DataError, match=expected):
+            open_dataset(tmp_path)
+    else:
+        dataset = open_dataset(tmp_path)
+        assert (len(dataset.train), len(dataset.val)) == expected
+
+
+@pytest.mark.parametrize("link", ["val", "train/dog"])
+def test_a_broken_link_is_an_error(tmp_path, link):
+    write_class_folders(tmp_path, train=2)
+    (tmp_path / link).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(DataError, match=f"{link} is a broken link"):
         open_dataset(tmp_path)
 
 

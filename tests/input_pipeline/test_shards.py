@@ -61,6 +61,14 @@ def test_parquet_keeps_the_order_of_other_names_and_holds_out_beside_an_unlabell
     assert (len(dataset.train), len(dataset.val)) == (3, 3)
 
 
+def test_parquet_shards_must_all_be_there_and_agree_on_the_classes(tmp_path):
+    write_parquet(tmp_path / "train-00000-of-00294.parquet", range(4), [0, 1] * 2, ["ant", "bee"])
+    assert "one of 294 shards" in open_dataset(tmp_path).problems[0].message
+    write_parquet(tmp_path / "val.parquet", [4], [0], ["bee"])
+    with pytest.raises(DataError, match=r"val\.parquet lists other classes"):
+        open_dataset(tmp_path)
+
+
 def test_parquet_faults(tmp_path, monkeypatch):
     write(tmp_path / "train-0.parquet", "version https://git-lfs")
     with pytest.raises(DataError, match=r"train-0\.parquet cannot be read"):
@@ -70,8 +78,8 @@ def test_parquet_faults(tmp_path, monkeypatch):
         open_dataset(tmp_path)
 
 
-def write_tar(path, labels):
-    with tarfile.open(path, "w") as archive:
+def write_tar(path, labels, mode="w"):
+    with tarfile.open(path, mode) as archive:
         for seed, label in labels.items():
             members = {f"._{seed}.png": b"", f"{seed}.png": encode(pixels(seed))}
             members |= {f"{seed}.json": b"{}"} | ({f"{seed}.cls": label} if label else {})
@@ -90,6 +98,9 @@ def test_webdataset(tmp_path):
     assert (dataset.layout, dataset.classes) == ("webdataset", ("0", "2", "10"))
     assert_holds(dataset, dataset.train, [0, 1, 2], ["10", "2", "0"])
     assert_holds(dataset, dataset.val, [3, 4], ["2", "10"])
+
+    write_tar(val, {3: b"0"}, "a")  # a key for the second time
+    assert open_dataset(tmp_path).val.labels.tolist() == [1, 2, 0]
 
     whole = val.read_bytes()
     for cut in (512, 1000, 2048):
