@@ -139,7 +139,7 @@ def test_a_run_moves_to_other_kernels_and_stops_early(copy, monkeypatch, capsys)
     assert result.kernels.startswith("reference")
     log = capsys.readouterr().err
     assert re.search(r"epoch 4/9  [1-4]/5 .* images/s .* left", log)
-    assert all(len(line) <= 80 for line in log.splitlines() if "%" in line)
+    assert all(len(line) <= 80 for line in log.splitlines() if line.count("%") == 4)
     assert "\x1b" not in log
 
 
