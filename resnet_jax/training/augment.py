@@ -57,6 +57,8 @@ def _own_draws(key: Array, rows: int, draws: int) -> Array:
 def _previous(rows: Array) -> Array:
     """Each row's partner: the one before it in the global batch."""
     devices = jax.lax.axis_size(DATA_AXIS)
+    if devices == 1:  # no collective, which would end a CUDA graph
+        return jnp.roll(rows, 1, axis=0)
     handed_on = jax.lax.ppermute(
         rows[-1:], DATA_AXIS, [(d, (d + 1) % devices) for d in range(devices)]
     )
