@@ -1,6 +1,7 @@
 """One reader for each layout on disk. `open_dataset` finds out which one a folder has."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from input_pipeline.errors import DataError, NotADatasetError
@@ -40,32 +41,34 @@ def open_dataset(
 
 
 def _find(root: Path, scanner: Scanner) -> Found:
-    """Go down through Kaggle's levels, and through the lone folder that unzipping leaves."""
-    levels = [root]
-    while True:
+    for folder in _levels(root, scanner):
         for read in _READERS:
-            if found := read(levels[-1], scanner):
+            if found := read(folder, scanner):
                 return found
-        inner = scanner.list(levels[-1]).folders
-        deeper = [name for name in inner if name in KAGGLE_LEVELS and _leads_on(levels[-1] / name)]
-        name = first_of(KAGGLE_LEVELS, deeper) or (inner[0] if len(inner) == 1 else None)
-        if name is None or len(levels) > len(KAGGLE_LEVELS) + 2:
-            break
-        levels.append(levels[-1] / name)
-    if (archive := _official_archive(levels[-1], scanner)) is None and (
-        found := folders.read_unsplit(levels[-1], scanner)
-    ):
+    # At the deepest level, any folders would pass for classes: so this reader comes last.
+    if archive := scanner.find(folder, "ILSVRC2012_img_train.tar"):
+        raise NotADatasetError(_still_packed(archive))
+    if found := folders.read_unsplit(folder, scanner):
         return found
-    raise NotADatasetError(_still_packed(archive) if archive else _nothing_found(root, scanner))
+    raise NotADatasetError(_nothing_found(root, scanner))
+
+
+def _levels(folder: Path, scanner: Scanner) -> Iterator[Path]:
+    """`folder`, then down through Kaggle's levels and the lone folder that unzipping leaves."""
+    yield folder
+    for _ in range(len(KAGGLE_LEVELS) + 2):
+        inner = scanner.list(folder).folders
+        deeper = [name for name in inner if name in KAGGLE_LEVELS and _leads_on(folder / name)]
+        name = first_of(KAGGLE_LEVELS, deeper) or (inner[0] if len(inner) == 1 else None)
+        if name is None:
+            return
+        folder /= name
+        yield folder
 
 
 def _leads_on(folder: Path) -> bool:
     """Tells a level of Kaggle's tree from a class that happens to be called `Data`."""
     return any((folder / name).is_dir() for name in (*KAGGLE_LEVELS, "train"))
-
-
-def _official_archive(folder: Path, scanner: Scanner) -> Path | None:
-    return scanner.find(folder, "ILSVRC2012_img_train.tar")
 
 
 def _require_folder(root: Path) -> None:
