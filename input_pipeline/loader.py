@@ -82,8 +82,8 @@ class Loader:
         flips = (uniform(settings.seed, Stream.FLIP, positions)[:, 0] < 0.5) & settings.flip
 
         if (images := self._train.all_kept(indices)) is not None:
-            mirrored = images[flips]
-            crops.mirror(mirrored.copy(), out=mirrored)
+            originals = images[flips]
+            crops.mirror(originals, out=(mirrored := np.empty_like(originals)))
             images[flips] = mirrored
         else:
             images = self._one_by_one(indices, positions, flips)
@@ -98,10 +98,13 @@ class Loader:
     ) -> np.ndarray:
         """Decode, crop and flip. An entry of `indices` changes if its image is skipped."""
         settings, images = self.settings, np.empty((len(indices), *self._shape), np.uint8)
-        draws = uniform(settings.seed, Stream.CROP, positions, crops.RESIZED_CROP_DRAWS).tolist()
+        if resized := settings.crop == "resized":
+            draws = uniform(
+                settings.seed, Stream.CROP, positions, crops.RESIZED_CROP_DRAWS
+            ).tolist()
         for row, (index, flip) in enumerate(zip(indices.tolist(), flips.tolist(), strict=True)):
             indices[row], image = self._train.get(index)
-            if settings.crop == "resized":
+            if resized:
                 box = crops.random_resized_box(image.shape[0], image.shape[1], draws[row])
                 image = crops.resized_crop(image, box, settings.image_size)
             if flip:

@@ -22,6 +22,7 @@ def read(root: Path, scanner: Scanner) -> Found | None:
     shards = find_shards(root, ".parquet", scanner)
     if not shards.train:
         return None
+    _pyarrow(root)  # now, since a cached index would not need it until the first batch
     train, val = _Rows(root, shards.train, scanner), _Rows(root, shards.val, scanner)
     train.require_labels()
     lists = train.class_names | val.class_names
@@ -62,7 +63,6 @@ class _Rows:
         self._places: list[tuple[int, int]] = []
         sizes = []
         for shard in shards:
-            _pyarrow(root)
             index = scanner.cache.get("parquet", root / shard, _index)
             self.names += [f"{shard}/{name}" for name in index["names"]]
             self.labels += index["labels"]

@@ -1,7 +1,6 @@
 """`resnet-jax data check` and `resnet-jax data pack`."""
 
 import argparse
-import dataclasses
 import logging
 import os
 import signal
@@ -156,5 +155,5 @@ def run_pack(args: argparse.Namespace) -> int:
         log.warning("Train on this set with --set data.skip_unreadable=true.")
     log.info(f"Packed {packed.images:,} images into {out}: {packed.bytes / 1e6:,.1f} MB.")
     if args.json:
-        print(output.to_json(dataclasses.asdict(packed)))
+        print(output.to_json(packed))
     return 0
