@@ -29,6 +29,10 @@ class OpenBlock:
     def channels(self) -> int:
         return self.pending.block.layers[0][0].shape[1]
 
+    def lean(self) -> "OpenBlock":
+        """Without what is cheap to compute again, which is a sixth of its bytes or more."""
+        return OpenBlock(self.pending._replace(centred=()), self.name)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HopperLayers(FastLayers):

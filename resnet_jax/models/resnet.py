@@ -15,26 +15,27 @@ from resnet_jax.ops.norm import widen
 Layers = ReferenceLayers | FastLayers
 
 
-class BasicBlock(nn.Module):
+class _Block(nn.Module):
     layers: Layers
     width: int
     stride: int
+    before_recomputed: bool = False
+    """Whether the next block keeps only its input."""
 
+
+class BasicBlock(_Block):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         y = self.layers.conv_norm_relu(x, "1", self.width, size=3, stride=self.stride)
         return self.layers.block_end(y, x, "2", self.width, size=3, skip_stride=self.stride)
 
 
-class Bottleneck(nn.Module):
-    layers: Layers
-    width: int
-    stride: int
-
+class Bottleneck(_Block):
     @nn.compact
     def __call__(self, x: Any) -> Any:
         if isinstance(self.layers, HopperLayers):
-            return self.layers.bottleneck(x, self.width, self.stride, "/".join(self.path))
+            block = self.layers.bottleneck(x, self.width, self.stride, "/".join(self.path))
+            return block.lean() if self.before_recomputed else block
         y = self.layers.conv_norm_relu(x, "1", self.width, size=1)
         y = self.layers.conv_norm_relu(y, "2", self.width, size=3, stride=self.stride)
         return self.layers.block_end(y, x, "3", 4 * self.width, size=1, skip_stride=self.stride)
@@ -73,9 +74,10 @@ class Stage(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index in range(self.depth):
-            stride = self.stride if index == 0 else 1
-            block = self.block(self.layers, self.width, stride, name=f"block{index + 1}")
-            x = self.recompute.run(self.blocks_before + index, block, x)
+            stride, number = self.stride if index == 0 else 1, self.blocks_before + index
+            kept = number + 1 < self.recompute.blocks
+            block = self.block(self.layers, self.width, stride, kept, name=f"block{index + 1}")
+            x = self.recompute.run(number, block, x)
         return x
 
 

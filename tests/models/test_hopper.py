@@ -17,6 +17,7 @@ from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
 from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.kernels import plan_kernels, work_of
 from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.recompute import Recompute
 from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, ResNet
 from resnet_jax.models.weights import init_variables, variable_shapes
 from resnet_jax.ops.hopper import table as tables
@@ -58,7 +59,8 @@ def shapes_of(model):
     return variable_shapes(model.clone(layers=ReferenceLayers(np.float32, train=False)))
 
 
-def test_two_devices_with_sync_norm_compute_what_stock_layers_do():
+@pytest.mark.parametrize("recomputed", [0, 3])
+def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
     """Through the passes' references, in float64. A projecting block, then a plain one."""
     rng, mesh = np.random.default_rng(0), data_mesh(2)
     ours = HopperLayers(always, DATA_AXIS, run=Runner(lambda shape: None, 1))
@@ -66,12 +68,26 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do():
     images = rng.standard_normal((4, 21, 26, 3))
     with jax.enable_x64():
         models = [ResNet(x, Bottleneck, (2,), 3, 4, dtype=np.float64) for x in (ours, stock)]
+        models[0] = models[0].clone(recompute=Recompute(recomputed))
         variables = jax.tree.map(
             lambda v: v + 0.2 * rng.standard_normal(v.shape),
             init_variables(shapes_of(models[0]), 0, "resnet50"),
         )
         results = [gradients(model, images, mesh)(variables, images) for model in models]
     assert_trees_close(*results, 1e-7)
+
+
+def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
+    layers = HopperLayers(always, run=Runner(lambda shape: None, 1))
+    model = ResNet(layers, Bottleneck, (3,), 3, 4, recompute=Recompute(4))
+    variables, images = shapes_of(model), np.zeros((2, 20, 28, 3), np.float32)
+
+    def kept(variables):
+        return jax.vjp(lambda v: model.apply(v, images, mutable="batch_stats")[0], variables)[1]
+
+    shapes = [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(kept, variables))]
+    assert (2, 5, 7, 16) in shapes  # the shortcut
+    assert shapes.count((2 * 5 * 7, 4)) == 1  # of the last block, which the head closes
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class Pending(NamedTuple):
     block: Block
     batch: Moments
     centred: tuple[Array, ...]
-    """The layers' inputs."""
+    """The layers' inputs. If they are left out, `finish` computes them again."""
     spreads: tuple[fold.Spread, ...]
 
 
@@ -71,15 +71,13 @@ def prepare(run: Runner, axis: str | None, block: Block) -> tuple[Pending, list[
     narrow, scale, bias, shortcut, layers = jax.lax.stop_gradient(block)
     batch = norm.moments(run, narrow, axis)
     activated = jnp.maximum(normalize(narrow, batch, scale, bias), 0)  # few rows are read
-    passes: list[Any] = [
-        (fusions.ACTIVATE_CENTRE, narrow, activated, norm.constants(batch, scale, bias))
+    # Rounded, so that the ReLU's zeros are exact when they are centred.
+    centres = [
+        widen(fold.estimate_mean(x, axis).astype(narrow.dtype))
+        for x in (activated, widen(shortcut))[: len(layers)]
     ]
-    passes += [(fusions.CENTRE, shortcut, widen(shortcut), ())] * (len(layers) - 1)
     centred, spreads = [], []
-    for fusion, x, estimated, vectors in passes:
-        # Rounded, so that the ReLU's zeros are exact when they are centred.
-        centre = widen(fold.estimate_mean(estimated, axis).astype(x.dtype))
-        done = run(fusion, Operands(addend=rows_of(x), vectors=(*vectors, centre)))
+    for centre, done in zip(centres, _centre(run, block, batch, centres), strict=True):
         moments = fold.covariance_from_sums(done.sums[0], done.outer, len(done.value), axis)
         centred.append(done.value)
         spreads.append(fold.Spread(centre, *moments))
@@ -87,7 +85,25 @@ def prepare(run: Runner, axis: str | None, block: Block) -> tuple[Pending, list[
     return pending, [batch, *_fold(pending.spreads, layers)[1]]
 
 
+def _centre(run: Runner, block: Block, batch: Moments, centres: list[Array]) -> list[Any]:
+    """The pass that makes each layer's input."""
+    (narrow, scale, bias, shortcut, _), batch, centres = jax.lax.stop_gradient(
+        (block, batch, centres)
+    )
+    passes = (
+        (fusions.ACTIVATE_CENTRE, narrow, norm.constants(batch, scale, bias)),
+        (fusions.CENTRE, shortcut, ()),
+    )
+    return [
+        run(fusion, Operands(addend=rows_of(x), vectors=(*vectors, centre)))
+        for (fusion, x, vectors), centre in zip(passes, centres, strict=False)
+    ]
+
+
 def finish(run: Runner, axis: str | None, pending: Pending, next_weights: Array | None) -> Finished:
+    if not pending.centred:
+        again = _centre(run, pending.block, pending.batch, [s.centre for s in pending.spreads])
+        pending = pending._replace(centred=tuple(done.value for done in again))
     wide, narrow, sums = _finish(run, axis, pending, next_weights)
     pixels = pending.block.narrow.shape[:-1]
     if narrow is None:
