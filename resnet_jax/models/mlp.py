@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Params = dict[str, dict[str, Any]]
+from resnet_jax.config import Config
+from resnet_jax.ops.hopper.table import load_table
+from resnet_jax.ops.hopper.tiles import FEW_INPUTS, fits_perceptron
+from resnet_jax.runtime.devices import HopperCard
 
-_NARROW = 8
+Params = dict[str, dict[str, Any]]
 
 
 def init_mlp(inputs: int, width: int, depth: int, seed: int) -> Params:
@@ -33,9 +36,39 @@ def apply_mlp(params: Params, inputs: Array, dtype: Any = jnp.float32) -> Array:
     return x[:, 0]
 
 
+def takes_our_kernel(config: Config, inputs: int, card: HopperCard | None) -> bool:
+    """Whether `squared_error_in_one_kernel` is to be used. It needs the JAX of a measured table."""
+    model, rows = config.model, config.batch_size // config.optimizer.accumulate
+    if not card or config.precision != "tf32" or model.kernels not in ("auto", "hopper"):
+        return False
+    trusted = model.kernels == "hopper" or bool(load_table(card.name).steps)
+    return trusted and fits_perceptron(inputs, model.width, model.depth, rows)
+
+
+def squared_error_in_one_kernel(params: Params, rows: Array) -> Array:
+    """The mean over `rows`, whose last column is the target."""
+    from resnet_jax.ops.hopper.perceptron import squared_error  # Mosaic takes a second to import
+
+    layers = (params[f"layer{number + 1}"] for number in range(len(params)))
+    return squared_error([(layer["kernel"], layer["bias"]) for layer in layers], rows)
+
+
 def _product(x: Array, kernel: Array) -> Array:
-    """A few inputs would leave a GPU's tiles empty. As a sum they fuse with the bias and ReLU."""
-    if len(kernel) > _NARROW:
-        return x @ kernel
+    return x @ kernel if len(kernel) > FEW_INPUTS else _sum_of_rows(x, kernel)
+
+
+@jax.custom_vjp
+def _sum_of_rows(x: Array, kernel: Array) -> Array:
+    """`x @ kernel`, in a form that fuses with the bias and the ReLU."""
     first, *rest = (x[:, n, None] * row for n, row in enumerate(kernel))
     return sum(rest, first)
+
+
+def _sum_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """Without the barrier XLA sums inside the concatenation: 41 µs for 256 members on an H200."""
+    x, kernel = saved
+    rows = jax.lax.optimization_barrier([(column[:, None] * dy).sum(axis=0) for column in x.T])
+    return dy @ kernel.T, jnp.stack(rows)
+
+
+_sum_of_rows.defvjp(lambda *saved: (_sum_of_rows(*saved), saved), _sum_backward)

@@ -19,10 +19,11 @@ from resnet_jax.sweep import folder, records
 from resnet_jax.sweep.members import Member, Part
 from resnet_jax.sweep.results import SweepResult, merge, read_results
 from resnet_jax.sweep.table_states import TableStates
-from resnet_jax.sweep.table_sweep import train_tables
+from resnet_jax.sweep.table_sweep import member_mesh, train_tables
 from resnet_jax.training.history import Epoch
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.table_data import find_rows
+from resnet_jax.training.table_epoch import TableEpoch
 
 if TYPE_CHECKING:
     from resnet_jax.training.run import TrainResult
@@ -133,7 +134,8 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
     """A regression has no accuracies, and its images are rows."""
     from resnet_jax.training.logs import Logs
 
-    steps, workdir, curves = find_rows([config])[0].steps, Path(result.workdir), result.curves[0]
+    (rows,), workdir, curves = find_rows([config]), Path(result.workdir), result.curves[0]
+    steps, kernels = rows.steps, TableEpoch([rows], member_mesh(config, 1)).kernels
     schedule, nan, history = Schedule.of(config, steps), math.nan, []
     columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
     for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):
@@ -146,7 +148,7 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
         )
     fields = {"format_version": paths.RUN_CONFIG_VERSION, **dataclasses.asdict(config)}
     try:
-        text = json.dumps(fields | {"resolved": {"kernels": "xla"}}, indent=2)
+        text = json.dumps(fields | {"resolved": {"kernels": kernels}}, indent=2)
         paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")
         with Logs(workdir, history):
             return tuple(history)

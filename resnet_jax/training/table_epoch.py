@@ -4,6 +4,7 @@ The step is the trainer's `DeviceStep`, scanned over the epoch and vectorised ov
 the devices share out. Nothing passes between runs.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,10 +17,16 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from resnet_jax.models.mlp import apply_mlp, init_mlp
+from resnet_jax.models.hopper_plan import kernel_advice
+from resnet_jax.models.mlp import (
+    apply_mlp,
+    init_mlp,
+    squared_error_in_one_kernel,
+    takes_our_kernel,
+)
 from resnet_jax.ops.shuffle import shuffled
 from resnet_jax.runtime.compiler import compile_program
-from resnet_jax.runtime.devices import DATA_AXIS
+from resnet_jax.runtime.devices import DATA_AXIS, hopper_card
 from resnet_jax.runtime.precision import PRECISIONS
 from resnet_jax.training.device_step import DeviceStep, Outcome
 from resnet_jax.training.numbers import Numbers, stack
@@ -72,6 +79,7 @@ class Regression:
     """A `device_step.Task` on scaled rows, whose last column is the target."""
 
     dtype: Any
+    one_kernel: bool = False
 
     def examples(self, step: Array, rows: Array) -> Array:
         return rows
@@ -80,7 +88,10 @@ class Regression:
         return (apply_mlp(params, rows[:, :-1], self.dtype) - rows[:, -1]) ** 2
 
     def outcome(self, variables: Any, examples: Array) -> Outcome:
-        return Outcome(self.errors(variables["params"], examples).mean(), jnp.zeros(()), {})
+        params = variables["params"]
+        if self.one_kernel:
+            return Outcome(squared_error_in_one_kernel(params, examples), jnp.zeros(()), {})
+        return Outcome(self.errors(params, examples).mean(), jnp.zeros(()), {})
 
 
 class TableEpoch:
@@ -95,7 +106,8 @@ class TableEpoch:
         blocks = math.ceil(val_rows / _VAL_BLOCK)
         self._val_shape = (blocks, math.ceil(val_rows / blocks))
         self._precision = PRECISIONS[self._config.precision]
-        self._task = Regression(self._precision.dtype)
+        inputs, card = len(runs[0].table.columns) - 1, hopper_card(mesh.devices.flat[0])
+        self._task = Regression(self._precision.dtype, takes_our_kernel(self._config, inputs, card))
         params = self._first_params(runs[0])
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(params))
         self._variables = Replicated({"params": params, "batch_stats": {}}, flat=True)
@@ -110,6 +122,10 @@ class TableEpoch:
         self._starts = dict(zip(tables, np.cumsum([0, *map(len, tables.values())]), strict=False))
         parts = [(values - self._centres[key]).astype(np.float32) for key, values in tables.items()]
         self.pool = np.concatenate(parts)
+
+    @property
+    def kernels(self) -> str:
+        return "hopper" if self._task.one_kernel else "xla"
 
     @property
     def bytes_per_run(self) -> int:
@@ -140,6 +156,9 @@ class TableEpoch:
         return *jax.device_put(stacked, self._by_run), pool
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
+        return self.trace(*arguments).lower()
+
+    def trace(self, *arguments: Any) -> jax.stages.Traced:
         split = self._by_run.spec
         sharded = jax.shard_map(
             jax.vmap(self._epoch, (0, 0, None)),
@@ -149,7 +168,7 @@ class TableEpoch:
             check_vma=False,
         )
         with jax.default_matmul_precision(self._precision.products):
-            return jax.jit(sharded, donate_argnums=0).lower(*arguments)
+            return jax.jit(sharded, donate_argnums=0).trace(*arguments)
 
     def compile(self, *arguments: Any) -> jax.stages.Compiled:
         """From `load`'s arguments to the next `Progress`, and a `Report`.
@@ -157,14 +176,15 @@ class TableEpoch:
         Every loop has a fixed count, so a GPU's host queues the body's CUDA graph that many times
         and never waits for a condition.
         """
-        return compile_program(
-            self.lower(*arguments),
-            self.mesh,
-            library_products=True,  # tuning a Triton kernel for each would outlast the training
-            one_graph=True,
-            convolutions=False,
-            deterministic=self._config.deterministic,
-        )
+        with kernel_advice() if self._task.one_kernel else contextlib.nullcontext():
+            return compile_program(
+                self.lower(*arguments),
+                self.mesh,
+                library_products=True,  # tuning a Triton kernel for each would outlast the training
+                one_graph=True,
+                convolutions=False,
+                deterministic=self._config.deterministic,
+            )
 
     def _first_params(self, run: Rows) -> Any:
         model = run.config.model

@@ -10,7 +10,7 @@ from jax._src.pallas.mosaic.interpret import utils as ranges
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
 from jax._src.state.types import TransposeTransform
 
-from resnet_jax.ops.hopper import kernel, strip
+from resnet_jax.ops.hopper import kernel, perceptron, strip
 
 
 class _Transposed(tuple):
@@ -34,7 +34,7 @@ def interpreted():
 
 
 def _teach_transposes(patch):
-    """Before 0.11, `wgmma` cannot be given a transposed buffer."""
+    """Before 0.11, a transposed buffer can be neither multiplied nor written."""
     to_range, read = ranges.to_range, shared_memory.SharedMemory.get_buffer_content
 
     def to_marked_range(transforms):
@@ -45,11 +45,15 @@ def _teach_transposes(patch):
         content, *more = read(self, key, tuple(where), *rest, **named)
         return content.T if isinstance(where, _Transposed) else content, *more
 
+    def put_transposed(self, buffer, x):
+        buffer[...] = perceptron._rounded(x).T
+
+    patch.setattr(perceptron._Half, "_put_transposed", put_transposed)
     patch.setattr(ranges, "to_range", to_marked_range)
     patch.setattr(shared_memory.SharedMemory, "get_buffer_content", read_marked)
 
 
 def _forget_kernels():
     """One that was traced for the card keeps its layouts, and the other way round."""
-    for launch in (kernel.launch, strip.launch_forward, strip.launch_backward):
+    for launch in (kernel.launch, strip.launch_forward, strip.launch_backward, perceptron.launch):
         launch.clear_cache()

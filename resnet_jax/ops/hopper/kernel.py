@@ -21,7 +21,7 @@ from resnet_jax.ops.hopper.walker import Walker
 # Named, because the default differs between JAX's versions. These semantics infer no layouts.
 COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
-_TF32_MANTISSA_BITS = 10
+TF32_MANTISSA_BITS = 10
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # equal layers are lowered once
@@ -62,7 +62,7 @@ def _inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
         """The summed axis innermost, as TF32 needs. Rounded, since `wgmma` would truncate."""
         weights = weights.T.astype(shape.dtype)
         if shape.itemsize == 4:
-            return jax.lax.reduce_precision(weights, 8, _TF32_MANTISSA_BITS)
+            return jax.lax.reduce_precision(weights, 8, TF32_MANTISSA_BITS)
         return weights
 
     arrays = {

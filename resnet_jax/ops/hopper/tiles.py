@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 from resnet_jax.ops.hopper.fusions import FUSIONS, WORD_BITS, Fusion, Operands
 
+FEW_INPUTS = 8
+"""So few would leave a tile empty, and a perceptron's first layer takes them as a sum."""
 PIECE = 64
 """The side of the squares in which a tile's formula is computed: one `wgmma`'s rows."""
 SWIZZLE_BYTES = 128
@@ -136,6 +138,12 @@ def with_rows(shape: Shape, rows: int) -> Shape:
 
 def fits_strips(rows: int, channels: int) -> bool:
     return rows <= _STRIP_ROWS and rows % PIECE == 0 and channels % (STRIP_BYTES // 2) == 0
+
+
+def fits_perceptron(inputs: int, width: int, depth: int, rows: int) -> bool:
+    """`perceptron.py` does a whole tile's work for any size. Deeper, it runs out of registers."""
+    sides = all(PIECE <= side <= 2 * PIECE for side in (width, rows))
+    return sides and width % 2 == 0 and inputs <= 2 * PIECE and 2 <= depth <= 4
 
 
 def refusal(shape: Shape) -> str | None:

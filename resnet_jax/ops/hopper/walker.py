@@ -40,7 +40,7 @@ class Walker:
         self.steps = sum(shape.depths) // self.step_depth
 
     def __call__(self) -> None:
-        _when(self.group == 0, self._fetch_constants)
+        when(self.group == 0, self._fetch_constants)
         if self.steps:
             pl.loop(0, self.tiles.stages)(self._fetch_step)
         if self.tiles.side_stages:
@@ -74,11 +74,11 @@ class Walker:
     def _in_turn(self) -> Iterator[None]:
         """Mosaic sums across warps in a scratch buffer, of which a block has only one."""
         if (turn := self.shared.get("turn")) is not None:
-            _when(self.group > 0, lambda: plgpu.barrier_wait(turn.at[self.group - 1]))
+            when(self.group > 0, lambda: plgpu.barrier_wait(turn.at[self.group - 1]))
         yield
         if turn is not None:
             last = self.tiles.warpgroups - 1
-            _when(self.group < last, lambda: plgpu.barrier_arrive(turn.at[self.group]))
+            when(self.group < last, lambda: plgpu.barrier_arrive(turn.at[self.group]))
 
     def _tile(self, index: Array, outer: Any, sums: Sums, next_sums: Sums) -> tuple[Sums, Sums]:
         shared, group, stages = self.shared, self.group, self.tiles.side_stages
@@ -119,7 +119,7 @@ class Walker:
                 plgpu.barrier_wait(self.shared["step_ready"].at[slot])
                 plgpu.wgmma(accumulator, self.shared["factors"].at[slot], weights.T)
                 plgpu.wgmma_wait(1)  # the step before is done, so its buffer is free
-                _when(step > 0, lambda: self._fetch_step(first + step - 1 + stages))
+                when(step > 0, lambda: self._fetch_step(first + step - 1 + stages))
 
             return accumulator[...]
 
@@ -227,9 +227,9 @@ class Walker:
         for factor, (start, end) in enumerate(itertools.pairwise([0, *ends])):
             source = self.memory[f"factor{factor}"].at[self._rows(index), self._depth(step - start)]
             fetch = functools.partial(plgpu.copy_gmem_to_smem, source, target, ready)
-            _when((index < self.count) & (step >= start) & (step < end), fetch)
+            when((index < self.count) & (step >= start) & (step < end), fetch)
         if not self.tiles.resident:
-            _when(index < self.count, lambda: self._fetch_weights(step, slot, ready))
+            when(index < self.count, lambda: self._fetch_weights(step, slot, ready))
 
     def _fetch_sides(self, index: Array) -> None:
         def fetch() -> None:
@@ -245,7 +245,7 @@ class Walker:
                 source, target = self.memory[name].at[places[name]], self.shared[name].at[slot]
                 plgpu.copy_gmem_to_smem(source, target, self.shared["sides_ready"].at[slot])
 
-        _when(index < self.count, fetch)
+        when(index < self.count, fetch)
 
     def _slot(self, number: Array, stages: int) -> Array:
         return self.group * stages + jax.lax.rem(number, jnp.int32(stages))
@@ -262,7 +262,7 @@ class Walker:
         return pl.ds(start, self.tiles.rows)
 
 
-def _when(condition: Array, action: Callable[[], None]) -> None:
+def when(condition: Array, action: Callable[[], None]) -> None:
     """`pl.when`, without its cast of a boolean, for which JAX 0.11 starts `ptxas` every time."""
     jax.lax.switch(jnp.where(condition, 1, 0), (lambda: None, action))
 

@@ -1,0 +1,219 @@
+"""A small perceptron's squared error and all its gradients, in TF32, as one kernel.
+
+A block takes one network and one batch, so the activations never leave its multiprocessor. They
+are held as `[units, batch]`, and each of two warpgroups has 64 of the units: the first 64, and
+the last 64. The units that both have are computed twice, and counted once in every sum. So weights
+are read and gradients written where they lie, with no padding.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.ops.hopper.kernel import COMPILER_PARAMS, TF32_MANTISSA_BITS
+from resnet_jax.ops.hopper.tiles import FEW_INPUTS, PIECE, SWIZZLE_BYTES
+from resnet_jax.ops.hopper.walker import load, spread, when
+
+Layers = list[tuple[Array, Array]]
+"""Each one's weights `[in, out]` and bias. The last has one output, and no ReLU."""
+
+_SIDE = 2 * PIECE
+_TILE = (PIECE, _SIDE)
+_LAST_BIT = 1 << (23 - TF32_MANTISSA_BITS)
+
+
+@jax.custom_vjp
+def squared_error(layers: Layers, rows: Array) -> Array:
+    """The mean over `rows`, whose last column is the target. For shapes that `fits_perceptron`."""
+    return launch(layers, rows)[0]
+
+
+@jax.jit
+def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
+    (first, first_bias), *hidden, (head, head_bias) = layers
+    inputs = len(first)
+    height = inputs if inputs <= FEW_INPUTS else max(PIECE, inputs)
+    columns = jnp.pad(rows.T, ((0, 0), (0, _SIDE - len(rows))))
+    given = [(jnp.pad(first, ((0, height - inputs), (0, 0))), first_bias), *hidden]
+    operands = (
+        jnp.pad(columns[:-1], ((0, height - inputs), (0, 0))),
+        head_bias - columns[-1],
+        [*given, head[:, 0]],
+    )
+    results = (operands[1], operands[2])
+    structure = jax.tree.structure((*operands, *results))
+
+    def body(*refs: Any, **shared: Any) -> None:
+        _Half(shared, len(rows), len(head)).train(*jax.tree.unflatten(structure, refs))
+
+    swizzled = (
+        plgpu.TilingTransform((8, SWIZZLE_BYTES // 4)),
+        plgpu.SwizzleTransform(SWIZZLE_BYTES),
+    )
+    square = plgpu.SMEM((_SIDE, _SIDE), jnp.float32, transforms=swizzled)
+    flat = plgpu.kernel(
+        body,
+        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(results)),
+        scratch_types={
+            **dict.fromkeys(("left", "right", "spare"), square),
+            "sums": plgpu.SMEM((2, _SIDE), jnp.float32),
+            "both": plgpu.Barrier(num_arrivals=2, num_barriers=1),
+        },
+        num_threads=2,
+        thread_name="half",
+        kernel_name="hopper_wgmma_perceptron",
+        compiler_params=COMPILER_PARAMS,
+    )(*jax.tree.leaves(operands))
+    errors, ((dfirst, dbias), *dhidden, dhead) = jax.tree.unflatten(
+        jax.tree.structure(results), flat
+    )
+    errors = errors[: len(rows)]
+    dlast = (dhead[:, None], 2 * errors.mean(keepdims=True))
+    return jnp.square(errors).mean(), [(dfirst[:inputs], dbias), *dhidden, dlast]
+
+
+squared_error.defvjp(launch, lambda grads, dy: (jax.tree.map(lambda g: dy * g, grads), None))
+
+
+class _Half:
+    """One warpgroup's program. In TF32, `wgmma` sums along the rows of both its operands."""
+
+    def __init__(self, shared: dict[str, Any], batch: int, width: int) -> None:
+        self.left, self.right, self.spare = (shared[name] for name in ("left", "right", "spare"))
+        self.shared, self.batch, self.width = shared, batch, width
+        self.half = jax.lax.axis_index("half")
+        self.own = pl.ds(self.half * PIECE, PIECE)
+        self.ends = [
+            (pl.ds(0, PIECE), pl.ds(0, PIECE)),
+            (pl.ds(PIECE, PIECE), pl.ds(width - PIECE, PIECE)),
+        ]
+        """Each half's columns in a buffer, and in a layer's weights."""
+
+    def train(self, inputs: Any, offsets: Any, params: Any, errors: Any, grads: Any) -> None:
+        (*layers, head), (*dlayers, dhead) = params, grads
+        few = inputs.shape[0] <= FEW_INPUTS
+
+        def first() -> Array:
+            """The input of the first product. It is made twice, to save registers."""
+            if few:
+                return self._few_inputs(inputs, *layers[0])
+            return load(inputs.at[self._units(inputs.shape[0])], plgpu.Layout.WGMMA)
+
+        products, values = list(zip(layers, dlayers, strict=True))[few:], [first()]
+        for layer, _ in products:
+            values.append(self._forward(values[-1], *layer))
+        dz = self._head(values.pop(), head, offsets, errors, dhead)
+        for number, ((weights, _), (dweights, dbias)) in reversed(list(enumerate(products))):
+            dbias[self._units()] = dz.sum(axis=1)
+            x = values[number] if number else first()
+            dz = self._backward(x, dz, weights if number or few else None, dweights)
+        if few:
+            dweights, dbias = dlayers[0]
+            dbias[self._units()] = dz.sum(axis=1)
+            for row in range(inputs.shape[0]):
+                dweights[row, self._units()] = (dz * _by_example(inputs.at[row])).sum(axis=1)
+
+    def _few_inputs(self, inputs: Any, weights: Any, bias: Any) -> Array:
+        rows = range(inputs.shape[0])
+        terms = (_by_example(inputs.at[row]) * self._by_unit(weights.at[row]) for row in rows)
+        return jnp.maximum(sum(terms, self._by_unit(bias)), 0)
+
+    def _forward(self, x: Array, weights: Any, bias: Any) -> Array:
+        pieces, offset, count = self._weights(weights), self._by_unit(bias), weights.shape[0]
+        self._meet()
+        self._put_transposed(self.right.at[:, self.own], self._once(x, count))
+        for (place, _), piece in zip(self.ends, pieces, strict=True):
+            self._put_transposed(self.left.at[place, self.own], piece)
+        self._share()
+        return jnp.maximum(self._product(self.right) + offset, 0)
+
+    def _head(self, x: Array, head: Any, offsets: Any, errors: Any, dhead: Any) -> Array:
+        """The gradient before the last ReLU."""
+        gains, sums = self._by_unit(head), self.shared["sums"]
+        terms = self._once(x * gains, self.width)
+        for half in range(2):  # Mosaic sums across warps in a buffer of which a block has only one
+            when(self.half == half, functools.partial(_put_column_sums, sums.at[half], terms))
+            self._meet()
+        error = sum((_vector(sums.at[half], 0) for half in range(2)), _vector(offsets, 0))
+        when(self.half == 0, lambda: errors.__setitem__(..., error))
+        dy = jnp.where(_iota(1) < self.batch, spread(error, _TILE, 1) * (2 / self.batch), 0)
+        dhead[self._units()] = (x * dy).sum(axis=1)
+        return jnp.where(x > 0, gains * dy, 0)
+
+    def _backward(self, x: Array, dz: Array, weights: Any, dweights: Any) -> Any:
+        """Writes `dweights`. Given `weights`, it returns the gradient before the ReLU of `x`."""
+        self._meet()
+        self.left[self.own], self.right[self.own] = _rounded(x), _rounded(dz)
+        if weights is not None:
+            self._put_transposed(self.spare.at[:, self.own], self._once(dz, self.width))
+            pieces = self._weights(weights)
+        self._share()
+        product = self._product(self.right)
+        for place, columns in self.ends:
+            piece = product[:, place.start : place.start + PIECE]
+            dweights[self._units(dweights.shape[0]), columns] = piece
+        if weights is None:
+            return None
+        for (place, _), piece in zip(self.ends, pieces, strict=True):
+            self.left[self.own, place] = _rounded(piece)
+        plgpu.commit_smem()
+        return jnp.where(x > 0, self._product(self.spare), 0)
+
+    def _product(self, right: Any) -> Array:
+        def accumulate(accumulator: Any) -> Array:
+            plgpu.wgmma(accumulator, self.left.at[self.own], right.T)
+            return accumulator[...]
+
+        return pl.run_scoped(accumulate, plgpu.WGMMAAccumulatorRef(_TILE))
+
+    def _weights(self, weights: Any) -> list[Array]:
+        rows = self._units(weights.shape[0])
+        return [load(weights.at[rows, columns], plgpu.Layout.WGMMA) for _, columns in self.ends]
+
+    def _units(self, count: int | None = None) -> Any:
+        return pl.ds(self.half * ((count or self.width) - PIECE), PIECE)
+
+    def _once(self, x: Array, count: int) -> Array:
+        """Zero in the second half's rows that the first half has too."""
+        return jnp.where(_iota(0) >= self.half * (_SIDE - count), x, 0)
+
+    def _by_unit(self, vector: Any) -> Array:
+        return spread(_vector(vector.at[self._units()], 1), _TILE, 0)
+
+    def _put_transposed(self, buffer: Any, x: Array) -> None:
+        buffer.T[...] = plgpu.layout_cast(_rounded(x), plgpu.Layout.WGMMA_TRANSPOSED)
+
+    def _share(self) -> None:
+        plgpu.commit_smem()
+        self._meet()
+
+    def _meet(self) -> None:
+        plgpu.barrier_arrive(self.shared["both"].at[0])
+        plgpu.barrier_wait(self.shared["both"].at[0])
+
+
+def _rounded(x: Array) -> Array:
+    """To TF32, since `wgmma` would truncate. The carry would turn a NaN into zero."""
+    bits = (jax.lax.bitcast_convert_type(x, jnp.int32) + _LAST_BIT // 2) & -_LAST_BIT
+    return jnp.where(x == x, jax.lax.bitcast_convert_type(bits, jnp.float32), x)
+
+
+def _put_column_sums(ref: Any, x: Array) -> None:
+    ref[...] = x.sum(axis=0)
+
+
+def _vector(ref: Any, without: int) -> Array:
+    return load(ref, plgpu.Layout.WGMMA.reduce(without))
+
+
+def _by_example(vector: Any) -> Array:
+    return spread(_vector(vector, 0), _TILE, 1)
+
+
+def _iota(axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, _TILE, axis, layout=plgpu.Layout.WGMMA)

@@ -1,0 +1,123 @@
+"""The perceptron's kernel against plain layers: interpreted, lowered, and run on a Hopper card."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+from resnet_jax.config import override
+from resnet_jax.models.mlp import init_mlp, squared_error_in_one_kernel, takes_our_kernel
+from resnet_jax.ops.hopper import perceptron
+from resnet_jax.ops.hopper.table import StepTime, Table, Work
+from resnet_jax.recipes import load_recipe
+from resnet_jax.runtime.devices import DATA_AXIS, HopperCard, hopper_card
+from resnet_jax.training import table_epoch
+from resnet_jax.training.numbers import stack
+from resnet_jax.training.table_data import find_rows
+from tests.compare import assert_trees_close
+from tests.ops.mosaic import interpreted
+
+H200 = HopperCard("NVIDIA H200", 132)
+# Inputs, width, depth and rows.
+SHAPES = [(3, 100, 3, 128), (70, 66, 2, 70), (2, 128, 2, 128)]
+MORE_ON_THE_CARD = [(12, 100, 4, 64), (128, 64, 3, 100)]
+
+
+def problem(inputs, width, depth, rows, members):
+    """Each unit is well on or well off, but for a few rows, so that rounding tips no ReLU."""
+    rng, each = np.random.default_rng(0), []
+    for seed in range(members):
+        params = init_mlp(inputs, width, depth, seed)
+        for layer in list(params.values())[:-1]:
+            layer["bias"] += rng.choice(np.float32([-8, 8, 8]), width)
+            layer["kernel"] /= 4
+        each.append(params)
+    return stack(each), rng.standard_normal((members, rows, inputs + 1), np.float32)
+
+
+def by_hand(params, rows):
+    """In float64."""
+    layers = [params[f"layer{number + 1}"] for number in range(len(params))]
+    values, grads = [rows[:, :-1].astype(np.float64)], {}
+    for layer in layers:
+        values.append(np.maximum(z := values[-1] @ layer["kernel"] + layer["bias"], 0))
+    error = z - rows[:, -1:]
+    dz = 2 * error / len(rows)
+    for number in reversed(range(len(layers))):
+        grads[f"layer{number + 1}"] = {"kernel": values[number].T @ dz, "bias": dz.sum(axis=0)}
+        dz = dz @ layers[number]["kernel"].T * (values[number] > 0)
+    return np.square(error).mean(), grads
+
+
+def assert_right(found, params, rows, tolerance):
+    for member, own_rows in enumerate(rows):
+        own, own_params = jax.tree.map(lambda x, at=member: np.asarray(x)[at], (found, params))
+        assert_trees_close(own, by_hand(own_params, own_rows), tolerance)
+
+
+def run(params, rows):
+    both = jax.vmap(jax.value_and_grad(squared_error_in_one_kernel))
+    return jax.block_until_ready(jax.jit(both)(params, rows))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_in_the_interpreter_without_rounding(shape, monkeypatch):
+    monkeypatch.setattr(perceptron, "_rounded", lambda x: x)
+    params = stack([init_mlp(*shape[:3], seed) for seed in range(2)])
+    _, rows = problem(*shape, 2)
+    with interpreted() as raced:
+        assert_right(run(params, rows), params, rows, 1e-5)
+        assert not raced() or shape[1] < 128  # both halves write the units that they share
+
+
+def test_rounding_is_to_the_nearest_tf32_and_keeps_a_nan():
+    quiet_nan = np.int32(2**31 - 1).view(np.float32)
+    x = np.float32([1 + 2**-12, 1 + 3 * 2**-12, -3 - 2**-9 + 2**-20, np.inf, quiet_nan])
+    np.testing.assert_array_equal(
+        perceptron._rounded(x), [1, 1 + 2**-10, -3 - 2**-9, np.inf, np.nan]
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES + MORE_ON_THE_CARD, ids=str)
+def test_on_the_card_it_is_right_and_repeats_its_bits(shape):
+    if not hopper_card(jax.devices()[0]):
+        pytest.skip("needs a Hopper card")
+    params, rows = problem(*shape, 140)
+    assert_right(found := run(params, rows), params, rows, 1e-2)
+    jax.tree.map(np.testing.assert_array_equal, found, run(params, rows))
+    rows[1, 5, 0] = np.nan
+    assert np.flatnonzero(np.isnan(run(params, rows)[0])).tolist() == [1]
+
+
+def test_an_epoch_on_two_devices_lowers_for_cuda_with_it(monkeypatch):
+    monkeypatch.setattr(table_epoch, "hopper_card", lambda device: H200)
+    runs = find_rows([override(load_recipe("mlp"), {"model.kernels": "hopper"})]) * 4
+    epoch = table_epoch.TableEpoch(runs, Mesh(np.array(jax.devices("cpu")), (DATA_AXIS,)))
+    arguments = epoch.load(runs, [epoch.first_progress(one) for one in runs])
+    text = epoch.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert (epoch.kernels, text.count("@mosaic_gpu")) == ("hopper", 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "inputs", "taken"),
+    [
+        ({}, 3, True),
+        ({"batch_size": 256, "optimizer.accumulate": 2}, 128, True),
+        ({}, 129, False),
+        ({"batch_size": 129}, 3, False),
+        ({"model.width": 99}, 3, False),
+        ({"model.width": 62}, 3, False),
+        ({"model.depth": 1}, 3, False),
+        ({"precision": "fp32"}, 3, False),
+        ({"model.kernels": "xla"}, 3, False),
+    ],
+)
+def test_which_networks_take_it(changes, inputs, taken, monkeypatch):
+    config, table = override(load_recipe("mlp"), changes), "resnet_jax.models.mlp.load_table"
+    measured = StepTime(Work("resnet50, width 64", "tf32", True, 1), 1.0, 2.0)
+    monkeypatch.setattr(table, lambda card: Table(card, steps=(measured,)))
+    assert takes_our_kernel(config, inputs, H200) == taken
+    assert not takes_our_kernel(config, inputs, None)
+    monkeypatch.setattr(table, lambda card: Table())  # another JAX, or RESNET_JAX_TILES=none
+    assert not takes_our_kernel(config, inputs, H200)
