@@ -14,7 +14,7 @@ from resnet_jax.recipes import load_recipe
 from resnet_jax.report.sweep_benchmark import benchmark_document
 from resnet_jax.sweep.benchmark import bench_sweep
 
-TORCH_MODES = ("eager", "graph", "compile-graph", "autotune-graph")
+TORCH_MODES = ("eager", "graph", "compile-graph", "functional-graph", "autotune-graph")
 
 
 def sizes(text: str) -> list[int]:
@@ -46,8 +46,8 @@ def main() -> int:
     parser.add_argument(
         "--torch-modes",
         type=arguments.list_of(TORCH_MODES),
-        default=TORCH_MODES[1:3],
-        help=f"some of {', '.join(TORCH_MODES)} (default: the middle two)",
+        default=TORCH_MODES[1:4],
+        help=f"some of {', '.join(TORCH_MODES)} (default: the middle three)",
     )
     parser.add_argument("--images", default="tiny", help="the recipe for the strategies")
     parser.add_argument(

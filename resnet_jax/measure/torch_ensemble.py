@@ -32,6 +32,9 @@ class Ensemble:
         models: list[Any] = [_model(run).to(device) for run in runs]
         self.params, _ = torch.func.stack_module_state(models)
         self._skeleton = models[0].to("meta")
+        self._moments = {
+            name: (torch.zeros_like(p), torch.zeros_like(p)) for name, p in self.params.items()
+        }
         self.optimizer = torch.optim.AdamW(
             self.params.values(),
             config.optimizer.lr,
@@ -40,6 +43,7 @@ class Ensemble:
             fused=True,
             capturable=device == "cuda",
         )
+        self._numbers = [self.optimizer.defaults[k] for k in ("lr", "weight_decay", "eps", "betas")]
 
     def shuffle(self) -> None:
         places = torch.rand(self._train.shape, device=self._train.device).argsort(dim=1)
@@ -49,13 +53,7 @@ class Ensemble:
 
     def losses(self) -> Tensor:
         """Of each member, on its next batch."""
-
-        def loss(params: dict[str, Tensor], rows: Tensor) -> Tensor:
-            found = torch.func.functional_call(self._skeleton, params, (rows[:, :-1],))
-            return (found[:, 0] - rows[:, -1]).square().mean()
-
-        rows = self.order.index_select(1, self._step % self._shape[1])[:, 0]
-        return torch.func.vmap(loss)(self.params, self._table[rows])
+        return torch.func.vmap(self._loss)(self.params, self._batch())
 
     def step(self, losses: Callable[[], Tensor], update: Callable[[], Any]) -> Tensor:
         self.optimizer.zero_grad(set_to_none=True)
@@ -64,9 +62,34 @@ class Ensemble:
         self._step += 1
         return each.detach()
 
+    def functional_step(self) -> Tensor:
+        """`step` with AdamW written out, so that the compiler can fuse it with the gradients."""
+        params = {name: weights.detach() for name, weights in self.params.items()}
+        grads, each = torch.func.vmap(torch.func.grad_and_value(self._loss))(params, self._batch())
+        self._step += 1
+        rate, decay, epsilon, betas = self._numbers
+        first, second = (1 - beta ** self._step.float() for beta in betas)
+        for name, (mean, square) in self._moments.items():
+            mean.lerp_(grads[name], 1 - betas[0])
+            square.lerp_(grads[name].square(), 1 - betas[1])
+            change = mean / first / ((square / second).sqrt() + epsilon)
+            params[name].mul_(1 - rate * decay).sub_(rate * change)
+        return each
+
+    def _loss(self, params: dict[str, Tensor], rows: Tensor) -> Tensor:
+        found = torch.func.functional_call(self._skeleton, params, (rows[:, :-1],))
+        return (found[:, 0] - rows[:, -1]).square().mean()
+
+    def _batch(self) -> Tensor:
+        return self._table[self.order.index_select(1, self._step % self._shape[1])[:, 0]]
+
 
 def measure(mode: str, runs: list[Rows], *, on_cpu: bool) -> dict[str, float]:
-    """`eager`, `graph` (eager kernels in a CUDA graph), `compile-graph` or `autotune-graph`."""
+    """`mode` is `eager` or, in a CUDA graph, one of these.
+
+    `graph` has the eager kernels. `compile-graph` and `autotune-graph` compile the model and keep
+    PyTorch's fused AdamW. `functional-graph` compiles all of the step.
+    """
     if not on_cpu and not torch.cuda.is_available():
         raise RunError("PyTorch sees no GPU, so it cannot be compared. Install a GPU build of it.")
     torch.backends.cuda.matmul.allow_tf32 = runs[0].config.precision != "fp32"
@@ -80,6 +103,8 @@ def measure(mode: str, runs: list[Rows], *, on_cpu: bool) -> dict[str, float]:
         tuning = "default" if mode == "compile-graph" else "max-autotune-no-cudagraphs"
         losses = torch.compile(losses, mode=tuning, fullgraph=True)
     step: Any = functools.partial(ensemble.step, losses, ensemble.optimizer.step)
+    if mode == "functional-graph":
+        step = torch.compile(ensemble.functional_step, fullgraph=True)
     if mode != "eager" and not on_cpu:
         step = as_graph(step)
     for _ in range(WARMUP_STEPS):

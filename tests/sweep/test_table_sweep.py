@@ -130,6 +130,19 @@ def test_a_member_matches_pytorch(swept, members, torch):
     np.testing.assert_allclose(swept.curves[1]["train_loss"], losses, rtol=0.03)  # rounding grows
 
 
+def test_the_peers_functional_step_is_its_optimizers(members, torch):
+    from resnet_jax.measure.torch_ensemble import Ensemble
+
+    runs = find_rows([members[1].config]) * 2
+    written, stock = Ensemble(runs, "cpu"), Ensemble(runs, "cpu")
+    written.shuffle()
+    stock.order.copy_(written.order)
+    for _ in range(5):
+        expected = stock.step(stock.losses, stock.optimizer.step)
+        torch.testing.assert_close(written.functional_step(), expected)
+    torch.testing.assert_close(written.params, stock.params)
+
+
 def test_predictions_are_in_the_targets_units_and_from_the_best_epoch(swept, members, tmp_path):
     folder, table = Path(swept.workdir), Path(members[0].config.data.path)
     each = {}
