@@ -32,6 +32,8 @@ class Ensemble:
         models: list[Any] = [_model(run).to(device) for run in runs]
         self.params, _ = torch.func.stack_module_state(models)
         self._skeleton = models[0].to("meta")
+        # Detached here: a compiled function's writes to what it detached itself are lost.
+        self._detached = {name: weights.detach() for name, weights in self.params.items()}
         self._moments = {
             name: (torch.zeros_like(p), torch.zeros_like(p)) for name, p in self.params.items()
         }
@@ -64,7 +66,7 @@ class Ensemble:
 
     def functional_step(self) -> Tensor:
         """`step` with AdamW written out, so that the compiler can fuse it with the gradients."""
-        params = {name: weights.detach() for name, weights in self.params.items()}
+        params = self._detached
         grads, each = torch.func.vmap(torch.func.grad_and_value(self._loss))(params, self._batch())
         self._step += 1
         rate, decay, epsilon, betas = self._numbers

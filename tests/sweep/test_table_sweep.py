@@ -137,9 +137,10 @@ def test_the_peers_functional_step_is_its_optimizers(members, torch):
     written, stock = Ensemble(runs, "cpu"), Ensemble(runs, "cpu")
     written.shuffle()
     stock.order.copy_(written.order)
+    step = torch.compile(written.functional_step, fullgraph=True, backend="aot_eager")
     for _ in range(5):
         expected = stock.step(stock.losses, stock.optimizer.step)
-        torch.testing.assert_close(written.functional_step(), expected)
+        torch.testing.assert_close(step(), expected)
     torch.testing.assert_close(written.params, stock.params)
 
 
