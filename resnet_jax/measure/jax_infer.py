@@ -28,6 +28,7 @@ from resnet_jax.runtime import allocator, devices, tracing
 from resnet_jax.runtime.compiler import compile_program
 from resnet_jax.runtime.machine import describe_machine
 from resnet_jax.runtime.precision import PRECISIONS
+from resnet_jax.runtime.waiting import waiter
 from resnet_jax.training.objective import normalize_images
 
 _IMAGES = 7  # a batch repeats them, out of step with any tile
@@ -108,6 +109,7 @@ def measure(
 ) -> list[Inference]:
     mesh = allocator.limited_mesh(workload.config, 1)
     device, variables = mesh.devices.flat[0], draw_variables(workload)
+    wait = waiter(device)
 
     @functools.lru_cache(maxsize=1)  # with and without a graph
     def lower(batch: int) -> jax.stages.Lowered:
@@ -128,7 +130,7 @@ def measure(
             nonlocal logits
             logits = program(logits, *inputs)
 
-        return Forward(call, lambda: logits.block_until_ready(), lambda: np.array(logits))
+        return Forward(call, lambda: wait(logits), lambda: np.array(logits))
 
     cases = [
         (Inference(name, batch, graph), functools.partial(build, graph))
