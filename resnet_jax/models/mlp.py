@@ -1,6 +1,7 @@
 """A multilayer perceptron with one output, for tables."""
 
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,12 @@ from resnet_jax.ops.hopper.tiles import FEW_INPUTS, fits_perceptron
 from resnet_jax.runtime.devices import HopperCard
 
 Params = dict[str, dict[str, Any]]
+
+# With 256 members on an H200, our kernel's step takes 169 µs against 188 for 3 inputs and 3 layers,
+# but 319 against 271 for 20 inputs and 4. With one member it takes 60 against 43.
+_LEAST_SHARE_OF_PLACES = 0.9
+_LEAST_TILE = 100 * 128
+_MOST_LAYERS = 3
 
 
 def init_mlp(inputs: int, width: int, depth: int, seed: int) -> Params:
@@ -36,13 +43,21 @@ def apply_mlp(params: Params, inputs: Array, dtype: Any = jnp.float32) -> Array:
     return x[:, 0]
 
 
-def takes_our_kernel(config: Config, inputs: int, card: HopperCard | None) -> bool:
-    """Whether `squared_error_in_one_kernel` is to be used. It needs the JAX of a measured table."""
+def takes_our_kernel(config: Config, inputs: int, members: int, card: HopperCard | None) -> bool:
+    """Whether so many members on one device are to use `squared_error_in_one_kernel`.
+
+    A member costs it a whole tile's work on a multiprocessor of its own. So `auto` takes it only
+    near the case that it won, and like the other kernels only under a JAX that was measured.
+    """
     model, rows = config.model, config.batch_size // config.optimizer.accumulate
     if not card or config.precision != "tf32" or model.kernels not in ("auto", "hopper"):
         return False
-    trusted = model.kernels == "hopper" or bool(load_table(card.name).steps)
-    return trusted and fits_perceptron(inputs, model.width, model.depth, rows)
+    if not fits_perceptron(inputs, model.width, model.depth, rows):
+        return False
+    places = math.ceil(members / card.multiprocessors) * card.multiprocessors
+    full = members >= _LEAST_SHARE_OF_PLACES * places and model.width * rows >= _LEAST_TILE
+    wins = full and inputs <= FEW_INPUTS and model.depth <= _MOST_LAYERS
+    return model.kernels == "hopper" or (wins and bool(load_table(card.name).steps))
 
 
 def squared_error_in_one_kernel(params: Params, rows: Array) -> Array:

@@ -135,7 +135,7 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
     from resnet_jax.training.logs import Logs
 
     (rows,), workdir, curves = find_rows([config]), Path(result.workdir), result.curves[0]
-    steps, kernels = rows.steps, TableEpoch([rows], member_mesh(config, 1)).kernels
+    steps, kernels = rows.steps, TableEpoch([rows], member_mesh(config, 1)).kernels(1)
     schedule, nan, history = Schedule.of(config, steps), math.nan, []
     columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
     for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):

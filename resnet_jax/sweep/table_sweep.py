@@ -102,7 +102,8 @@ def _train_group(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: 
     log.info(
         f"{len(runs):,} x mlp of {epoch.parameter_count:,} parameters, {size:,} at once on "
         f"{devices.describe(mesh)}, in {devices.effective_precision(config.precision, mesh)}: "
-        f"{epoch.steps:,} steps an epoch at batch {config.batch_size}, {epoch.kernels} kernels."
+        f"{epoch.steps:,} steps an epoch at batch {config.batch_size}, "
+        f"{epoch.kernels(size)} kernels."
     )
     for start in range(0, len(numbers), size):
         if stop.reason():

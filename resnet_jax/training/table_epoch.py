@@ -106,8 +106,7 @@ class TableEpoch:
         blocks = math.ceil(val_rows / _VAL_BLOCK)
         self._val_shape = (blocks, math.ceil(val_rows / blocks))
         self._precision = PRECISIONS[self._config.precision]
-        inputs, card = len(runs[0].table.columns) - 1, hopper_card(mesh.devices.flat[0])
-        self._task = Regression(self._precision.dtype, takes_our_kernel(self._config, inputs, card))
+        self._inputs = len(runs[0].table.columns) - 1
         params = self._first_params(runs[0])
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(params))
         self._variables = Replicated({"params": params, "batch_stats": {}}, flat=True)
@@ -123,9 +122,9 @@ class TableEpoch:
         parts = [(values - self._centres[key]).astype(np.float32) for key, values in tables.items()]
         self.pool = np.concatenate(parts)
 
-    @property
-    def kernels(self) -> str:
-        return "hopper" if self._task.one_kernel else "xla"
+    def kernels(self, at_once: int) -> str:
+        each, card = at_once // self.mesh.size, hopper_card(self.mesh.devices.flat[0])
+        return "hopper" if takes_our_kernel(self._config, self._inputs, each, card) else "xla"
 
     @property
     def bytes_per_run(self) -> int:
@@ -159,9 +158,9 @@ class TableEpoch:
         return self.trace(*arguments).lower()
 
     def trace(self, *arguments: Any) -> jax.stages.Traced:
-        split = self._by_run.spec
+        split, task = self._by_run.spec, self._task(arguments[0])
         sharded = jax.shard_map(
-            jax.vmap(self._epoch, (0, 0, None)),
+            jax.vmap(partial(self._epoch, task), (0, 0, None)),
             mesh=self.mesh,
             in_specs=(split, split, PartitionSpec()),
             out_specs=split,
@@ -176,7 +175,7 @@ class TableEpoch:
         Every loop has a fixed count, so a GPU's host queues the body's CUDA graph that many times
         and never waits for a condition.
         """
-        with kernel_advice() if self._task.one_kernel else contextlib.nullcontext():
+        with kernel_advice() if self._task(arguments[0]).one_kernel else contextlib.nullcontext():
             return compile_program(
                 self.lower(*arguments),
                 self.mesh,
@@ -185,6 +184,9 @@ class TableEpoch:
                 convolutions=False,
                 deterministic=self._config.deterministic,
             )
+
+    def _task(self, stacked: Progress) -> Regression:
+        return Regression(self._precision.dtype, self.kernels(len(stacked.epochs)) == "hopper")
 
     def _first_params(self, run: Rows) -> Any:
         model = run.config.model
@@ -205,17 +207,19 @@ class TableEpoch:
             np.float32(stopping.min_delta / 100),
         )
 
-    def _epoch(self, before: Progress, given: _Given, pool: Array) -> tuple[Progress, Report]:
+    def _epoch(
+        self, task: Regression, before: Progress, given: _Given, pool: Array
+    ) -> tuple[Progress, Report]:
         def fetch(rows: Array) -> Array:
             return (pool.at[rows].get(mode="promise_in_bounds") - given.shift) * given.factor
 
         def goes_on(run: Progress) -> Array:
             return ~run.diverged & (run.epochs < given.epochs) & (run.stale_epochs < given.patience)
 
-        state = self._train(before, given, fetch)
+        state = self._train(task, before, given, fetch)
         with jax.named_scope("evaluation"):
             params = self._variables.params.unpack(state.params)
-            errors = jax.lax.map(lambda rows: self._task.errors(params, fetch(rows)), given.val)
+            errors = jax.lax.map(lambda rows: task.errors(params, fetch(rows)), given.val)
             real = jnp.arange(errors.size) < given.val_count
             val_loss = jnp.where(real, errors.ravel(), 0).sum() / given.val_count
         train_loss = state.totals.loss / state.totals.steps
@@ -236,10 +240,10 @@ class TableEpoch:
         after = _choose(active & sound, after, before._replace(diverged=before.diverged | active))
         return after, Report(after.epochs * (active & sound), train_loss, val_loss, goes_on(after))
 
-    def _train(self, before: Progress, given: _Given, fetch: Any) -> TrainState:
+    def _train(self, task: Regression, before: Progress, given: _Given, fetch: Any) -> TrainState:
         config, numbers = self._config, given.numbers
         step = DeviceStep(
-            self._task,
+            task,
             numbers.optimizer(config.optimizer),
             self._variables,
             scales_loss=self._precision.scales_loss,

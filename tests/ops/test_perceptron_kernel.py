@@ -96,28 +96,37 @@ def test_an_epoch_on_two_devices_lowers_for_cuda_with_it(monkeypatch):
     epoch = table_epoch.TableEpoch(runs, Mesh(np.array(jax.devices("cpu")), (DATA_AXIS,)))
     arguments = epoch.load(runs, [epoch.first_progress(one) for one in runs])
     text = epoch.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert (epoch.kernels, text.count("@mosaic_gpu")) == ("hopper", 1)
+    assert (epoch.kernels(4), text.count("@mosaic_gpu")) == ("hopper", 1)
 
 
 @pytest.mark.parametrize(
-    ("changes", "inputs", "taken"),
+    ("changes", "inputs", "members", "by_itself", "if_asked"),
     [
-        ({}, 3, True),
-        ({"batch_size": 256, "optimizer.accumulate": 2}, 128, True),
-        ({}, 129, False),
-        ({"batch_size": 129}, 3, False),
-        ({"model.width": 99}, 3, False),
-        ({"model.width": 62}, 3, False),
-        ({"model.depth": 1}, 3, False),
-        ({"precision": "fp32"}, 3, False),
-        ({"model.kernels": "xla"}, 3, False),
+        ({}, 3, 256, True, True),
+        ({"batch_size": 256, "optimizer.accumulate": 2}, 8, 4096, True, True),
+        ({}, 3, 1, False, True),
+        ({}, 3, 133, False, True),
+        ({}, 128, 256, False, True),
+        ({"model.depth": 4}, 3, 256, False, True),
+        ({"batch_size": 64}, 3, 256, False, True),
+        ({}, 129, 256, False, False),
+        ({"batch_size": 129}, 3, 256, False, False),
+        ({"model.width": 101}, 3, 256, False, False),
+        ({"model.width": 62}, 3, 256, False, False),
+        ({"model.depth": 1}, 3, 256, False, False),
+        ({"precision": "fp32"}, 3, 256, False, False),
     ],
 )
-def test_which_networks_take_it(changes, inputs, taken, monkeypatch):
-    config, table = override(load_recipe("mlp"), changes), "resnet_jax.models.mlp.load_table"
+def test_which_sweeps_take_it(changes, inputs, members, by_itself, if_asked, monkeypatch):
+    def taken(choice, card=H200):
+        config = override(load_recipe("mlp"), changes | {"model.kernels": choice})
+        return takes_our_kernel(config, inputs, members, card)
+
+    table = "resnet_jax.models.mlp.load_table"
     measured = StepTime(Work("resnet50, width 64", "tf32", True, 1), 1.0, 2.0)
     monkeypatch.setattr(table, lambda card: Table(card, steps=(measured,)))
-    assert takes_our_kernel(config, inputs, H200) == taken
-    assert not takes_our_kernel(config, inputs, None)
+    assert (taken("auto"), taken("hopper")) == (by_itself, if_asked)
+    assert not taken("xla")
+    assert not taken("hopper", None)
     monkeypatch.setattr(table, lambda card: Table())  # another JAX, or RESNET_JAX_TILES=none
-    assert not takes_our_kernel(config, inputs, H200)
+    assert not taken("auto")
