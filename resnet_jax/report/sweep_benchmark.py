@@ -62,8 +62,8 @@ def _verdicts(record: SweepBenchmark) -> Iterator[str]:
         solo, largest = record.scaling[0], record.scaling[-1]
         ours = next(rate for rate in record.scaling if rate.members == count)
         baselines = [("one after another", count * solo.epoch_seconds, solo.compile_seconds)]
-        if peer := _best_peer(record):
-            baselines.append((peer.implementation, peer.epoch_seconds, peer.compile_seconds))
+        # The peer with the shortest epoch may compile for so long that another is done first.
+        baselines += [(p.implementation, p.epoch_seconds, p.compile_seconds) for p in record.peers]
         for name, seconds, compiling in baselines:
             text = f"Against {name}: {seconds / ours.epoch_seconds:,.2f}x in an epoch. "
             total = epochs * seconds + compiling

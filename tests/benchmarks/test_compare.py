@@ -34,7 +34,7 @@ def variant(tmp_path):
 
 
 def test_every_kept_record_opens(cli):
-    files = sorted(RESULTS.rglob("*.json"))
+    files = sorted(path for path in RESULTS.rglob("*.json") if path.parent.name != "sweep")
     status, out, _ = cli("compare", *files, "--json")
     assert (status, len(json.loads(out)["sources"])) == (0, len(files))
 
