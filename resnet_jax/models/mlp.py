@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from resnet_jax.config import Config
-from resnet_jax.ops.hopper.table import load_table
+from resnet_jax.ops.hopper.table import VARIABLE
 from resnet_jax.ops.hopper.tiles import FEW_INPUTS, fits_perceptron
 from resnet_jax.runtime.devices import HopperCard
 
@@ -21,6 +22,7 @@ Params = dict[str, dict[str, Any]]
 _LEAST_SHARE_OF_PLACES = 0.9
 _LEAST_TILE = 100 * 128
 _MOST_LAYERS = 3
+_MEASURED_JAX = (0, 11)
 
 
 def init_mlp(inputs: int, width: int, depth: int, seed: int) -> Params:
@@ -57,7 +59,8 @@ def takes_our_kernel(config: Config, inputs: int, members: int, card: HopperCard
     places = math.ceil(members / card.multiprocessors) * card.multiprocessors
     full = members >= _LEAST_SHARE_OF_PLACES * places and model.width * rows >= _LEAST_TILE
     wins = full and inputs <= FEW_INPUTS and model.depth <= _MOST_LAYERS
-    return model.kernels == "hopper" or (wins and bool(load_table(card.name).steps))
+    trusted = jax.__version_info__[:2] == _MEASURED_JAX and os.environ.get(VARIABLE) != "none"
+    return model.kernels == "hopper" or (wins and trusted)
 
 
 def squared_error_in_one_kernel(params: Params, rows: Array) -> Array:

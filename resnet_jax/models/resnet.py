@@ -75,8 +75,10 @@ class Stage(nn.Module):
     def __call__(self, x: Array) -> Array:
         for index in range(self.depth):
             stride, number = self.stride if index == 0 else 1, self.blocks_before + index
-            kept = number + 1 < self.recompute.blocks
-            block = self.block(self.layers, self.width, stride, kept, name=f"block{index + 1}")
+            before_recomputed = number + 1 < self.recompute.blocks
+            block = self.block(
+                self.layers, self.width, stride, before_recomputed, name=f"block{index + 1}"
+            )
             x = self.recompute.run(number, block, x)
         return x
 

@@ -89,7 +89,7 @@ def train_table(
     if early:
         log.info(f"Stopped early: no better loss in {config.early_stopping.patience} epochs.")
     log.info(f"Best validation loss: {best.val_loss:.4g} at epoch {best.epoch}. See {workdir}")
-    return TrainResult(str(workdir), "xla", early, best, history)
+    return TrainResult(str(workdir), _kernels(config), early, best, history)
 
 
 def _tables(members: list[Member], workdir: Path, options: Options, asked: stop.Stop) -> None:
@@ -130,12 +130,17 @@ def _images(members: list[Member], workdir: Path, options: Options, asked: stop.
         image_sweep.train_images(own, workdir, place, asked, options.strategy, options.chunk)
 
 
+def _kernels(config: Config) -> str:
+    if config.model.kernels != "hopper":  # `auto` never takes our kernel for a single run
+        return "xla"
+    return TableEpoch(find_rows([config]), member_mesh(config, 1)).kernels(1)
+
+
 def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
     """A regression has no accuracies, and its images are rows."""
     from resnet_jax.training.logs import Logs
 
-    (rows,), workdir, curves = find_rows([config]), Path(result.workdir), result.curves[0]
-    steps, kernels = rows.steps, TableEpoch([rows], member_mesh(config, 1)).kernels(1)
+    steps, workdir, curves = find_rows([config])[0].steps, Path(result.workdir), result.curves[0]
     schedule, nan, history = Schedule.of(config, steps), math.nan, []
     columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
     for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):
@@ -148,7 +153,7 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
         )
     fields = {"format_version": paths.RUN_CONFIG_VERSION, **dataclasses.asdict(config)}
     try:
-        text = json.dumps(fields | {"resolved": {"kernels": kernels}}, indent=2)
+        text = json.dumps(fields | {"resolved": {"kernels": _kernels(config)}}, indent=2)
         paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")
         with Logs(workdir, history):
             return tuple(history)

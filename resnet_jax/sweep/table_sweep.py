@@ -105,6 +105,11 @@ def _train_group(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: 
         f"{epoch.steps:,} steps an epoch at batch {config.batch_size}, "
         f"{epoch.kernels(size)} kernels."
     )
+    if config.model.kernels == "hopper" and epoch.kernels(size) != "hopper":
+        log.warning(
+            "model.kernels=hopper is not used. For mlp it needs an H100 or H200, tf32, 2 to 4 "
+            "layers of an even width from 64 to 128, up to 128 inputs and a batch of 64 to 128."
+        )
     for start in range(0, len(numbers), size):
         if stop.reason():
             raise stop.error()

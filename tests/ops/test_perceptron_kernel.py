@@ -8,7 +8,6 @@ from jax.sharding import Mesh
 from resnet_jax.config import override
 from resnet_jax.models.mlp import init_mlp, squared_error_in_one_kernel, takes_our_kernel
 from resnet_jax.ops.hopper import perceptron
-from resnet_jax.ops.hopper.table import StepTime, Table, Work
 from resnet_jax.recipes import load_recipe
 from resnet_jax.runtime.devices import DATA_AXIS, HopperCard, hopper_card
 from resnet_jax.training import table_epoch
@@ -70,6 +69,35 @@ def test_in_the_interpreter_without_rounding(shape, monkeypatch):
         assert not raced() or shape[1] < 128  # both halves write the units that they share
 
 
+def test_the_halves_meet_between_writing_a_buffer_and_multiplying_it(monkeypatch):
+    """The interpreter's race detector does not see what `wgmma` reads."""
+    written, read, products = set(), set(), []
+
+    def put(half, buffer, x):
+        assert id(buffer.ref) not in read
+        written.add(id(buffer.ref))
+
+    def product(half, right):
+        products.append(both := {id(half.left.ref), id(right.ref)})
+        assert not written & both
+        read.update(both)
+
+    def meet(half):
+        written.clear()
+        read.clear()
+
+    def watch(name, check):
+        real = getattr(perceptron._Half, name)
+        monkeypatch.setattr(perceptron._Half, name, lambda *given: check(*given) or real(*given))
+
+    watch("_put_transposed", put)
+    watch("_product", product)
+    watch("_meet", meet)
+    perceptron.launch.clear_cache()
+    jax.eval_shape(squared_error_in_one_kernel, init_mlp(3, 100, 3, 0), np.zeros((128, 4), "f"))
+    assert len(products) == 6
+
+
 def test_rounding_is_to_the_nearest_tf32_and_keeps_a_nan():
     quiet_nan = np.int32(2**31 - 1).view(np.float32)
     x = np.float32([1 + 2**-12, 1 + 3 * 2**-12, -3 - 2**-9 + 2**-20, np.inf, quiet_nan])
@@ -122,11 +150,12 @@ def test_which_sweeps_take_it(changes, inputs, members, by_itself, if_asked, mon
         config = override(load_recipe("mlp"), changes | {"model.kernels": choice})
         return takes_our_kernel(config, inputs, members, card)
 
-    table = "resnet_jax.models.mlp.load_table"
-    measured = StepTime(Work("resnet50, width 64", "tf32", True, 1), 1.0, 2.0)
-    monkeypatch.setattr(table, lambda card: Table(card, steps=(measured,)))
+    monkeypatch.delenv("RESNET_JAX_TILES", raising=False)
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert (taken("auto"), taken("hopper")) == (False, if_asked)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     assert (taken("auto"), taken("hopper")) == (by_itself, if_asked)
     assert not taken("xla")
     assert not taken("hopper", None)
-    monkeypatch.setattr(table, lambda card: Table())  # another JAX, or RESNET_JAX_TILES=none
+    monkeypatch.setenv("RESNET_JAX_TILES", "none")
     assert not taken("auto")

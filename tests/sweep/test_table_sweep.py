@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+import resnet_jax
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import InputError, Interrupted
 from resnet_jax.measure import table_capture
@@ -142,6 +143,12 @@ def test_the_peers_functional_step_is_its_optimizers(members, torch):
         expected = stock.step(stock.losses, stock.optimizer.step)
         torch.testing.assert_close(step(), expected)
     torch.testing.assert_close(written.params, stock.params)
+
+
+def test_a_kernel_that_was_asked_for_and_cannot_run_is_explained(members, tmp_path, caplog):
+    changes = {"model.kernels": "hopper", "epochs": 1, "workdir": str(tmp_path / "run")}
+    assert resnet_jax.train(override(members[0].config, changes)).kernels == "xla"
+    assert "model.kernels=hopper is not used" in caplog.text
 
 
 def test_predictions_are_in_the_targets_units_and_from_the_best_epoch(swept, members, tmp_path):
