@@ -1,7 +1,6 @@
 """How the benchmarks keep their results when a job is ended."""
 
 import contextlib
-import itertools
 import logging
 import signal
 from collections.abc import Iterator
@@ -47,8 +46,9 @@ class RecordFile:
     def _unused_path(self, record: Any) -> Path:
         """Jobs that were submitted together may have the same date."""
         stem = f"{record.benchmark}-{record.date[:19].replace(':', '')}"
-        names = (f"{stem}-{n}.json" if n > 1 else f"{stem}.json" for n in itertools.count(1))
-        return next(self._folder / name for name in names if not (self._folder / name).exists())
+        return paths.first_free(
+            self._folder, lambda n: f"{stem}-{n + 1}.json" if n else f"{stem}.json"
+        )
 
 
 @contextlib.contextmanager

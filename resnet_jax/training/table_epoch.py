@@ -31,7 +31,7 @@ from resnet_jax.runtime.precision import PRECISIONS
 from resnet_jax.training.device_step import DeviceStep, Outcome
 from resnet_jax.training.numbers import Numbers, stack
 from resnet_jax.training.optimizer import build_optimizer
-from resnet_jax.training.state import Totals, TrainState
+from resnet_jax.training.state import Totals, TrainState, zeros_of
 from resnet_jax.training.table_data import Rows
 from resnet_jax.training.variables import Replicated
 
@@ -112,7 +112,7 @@ class TableEpoch:
         self._variables = Replicated({"params": params, "batch_stats": {}}, flat=True)
         init = build_optimizer(self._config.optimizer).init
         slots = jax.eval_shape(init, self._variables.params.pack(params))
-        self._no_slots = jax.tree.map(lambda slot: np.zeros(slot.shape, slot.dtype), slots)
+        self._no_slots = zeros_of(slots)
         self._by_run = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
 
         # Centred in float64, so that a column of large, close numbers keeps its digits.
