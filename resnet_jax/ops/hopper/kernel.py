@@ -91,10 +91,16 @@ def _output_types(shape: Shape, walkers: int) -> dict[str, jax.ShapeDtypeStruct]
     return {name: jax.ShapeDtypeStruct(*kind) for name, kind in types.items() if all(kind[0])}
 
 
+def matrix_buffer(size: tuple[int, ...], dtype: str) -> Any:
+    """Shared memory in the swizzled tiles that `wgmma` reads."""
+    tiling = plgpu.TilingTransform((8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))
+    swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)
+    return plgpu.SMEM(size, jnp.dtype(dtype), transforms=(tiling, swizzle))
+
+
 def _buffers(shape: Shape, tiles: Tiles) -> dict[str, Any]:
     """Shared memory. A queue holds the stages of all the warpgroups, one after another."""
     step = SWIZZLE_BYTES // shape.itemsize
-    swizzled = (plgpu.TilingTransform((8, step)), plgpu.SwizzleTransform(SWIZZLE_BYTES))
     groups, rows, columns = tiles.warpgroups, tiles.rows, tiles.columns
     stages, sides = groups * tiles.stages, groups * tiles.side_stages
     matrices = {
@@ -108,9 +114,7 @@ def _buffers(shape: Shape, tiles: Tiles) -> dict[str, Any]:
         "next_value": (groups, rows, shape.next_columns),
     }
     buffers: dict[str, Any] = {
-        name: plgpu.SMEM(size, jnp.dtype(shape.dtype), transforms=swizzled)
-        for name, size in matrices.items()
-        if all(size)
+        name: matrix_buffer(size, shape.dtype) for name, size in matrices.items() if all(size)
     }
     if shape.vectors:
         buffers["vectors"] = plgpu.SMEM((shape.vectors, columns), jnp.float32)

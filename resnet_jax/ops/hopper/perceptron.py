@@ -15,8 +15,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.ops.hopper.kernel import COMPILER_PARAMS, TF32_MANTISSA_BITS
-from resnet_jax.ops.hopper.tiles import FEW_INPUTS, PIECE, SWIZZLE_BYTES
+from resnet_jax.ops.hopper.kernel import COMPILER_PARAMS, TF32_MANTISSA_BITS, matrix_buffer
+from resnet_jax.ops.hopper.tiles import FEW_INPUTS, PIECE
 from resnet_jax.ops.hopper.walker import load, spread, when
 
 Layers = list[tuple[Array, Array]]
@@ -51,11 +51,7 @@ def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
     def body(*refs: Any, **shared: Any) -> None:
         _Half(shared, len(rows), len(head)).train(*jax.tree.unflatten(structure, refs))
 
-    swizzled = (
-        plgpu.TilingTransform((8, SWIZZLE_BYTES // 4)),
-        plgpu.SwizzleTransform(SWIZZLE_BYTES),
-    )
-    square = plgpu.SMEM((_SIDE, _SIDE), jnp.float32, transforms=swizzled)
+    square = matrix_buffer((_SIDE, _SIDE), "float32")
     flat = plgpu.kernel(
         body,
         out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(results)),
