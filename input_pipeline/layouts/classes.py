@@ -73,7 +73,7 @@ def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> 
             else "There is no labelled validation split"
         )
         notes.append(
-            f"{why}, so {holdout:.0%} of each class is held out "
+            f"{why}, so {100 * holdout:g}% of each class is held out "
             f"({len(val):,} images; set data.holdout to change it)."
         )
     else:

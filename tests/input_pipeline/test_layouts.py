@@ -292,6 +292,7 @@ def test_a_set_without_splits_holds_out_a_share_of_each_class(tmp_path, seed):
     expected = [min(max(round(size / 4), 1), size - 1) for size in sizes.values()]
     assert np.bincount(dataset.val.labels).tolist() == expected
     assert "25% of each class is held out" in dataset.notes[0]
+    assert "so 0.2% of each" in open_dataset(tmp_path / "set", holdout=0.002).notes[0]
     moved = (tmp_path / "set").rename(tmp_path / "moved")
     assert set(open_dataset(moved, holdout=0.25).val.records.names) == val
 
