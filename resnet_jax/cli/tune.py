@@ -1,10 +1,10 @@
 """`resnet-jax tune`."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
+from input_pipeline.resources import usable_cpus
 from resnet_jax.cli import arguments, output
 from resnet_jax.measure.timing import Method
 from resnet_jax.measure.workload import Workload, classes_of
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     config = arguments.read_config(args)
     from resnet_jax.benchmarks.tune import tune
 
-    jobs = args.jobs or min(_MOST_JOBS, len(os.sched_getaffinity(0)))
+    jobs = args.jobs or min(_MOST_JOBS, usable_cpus())
     workload = Workload(config, classes_of(config), Method())
     record = tune(workload, args.out, args.candidates, jobs, again=args.again)
     print_document(tuning_document(record), output.console(stderr=args.json))
