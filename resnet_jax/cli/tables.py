@@ -5,7 +5,7 @@ import logging
 import sys
 from pathlib import Path
 
-from resnet_jax.cli import output
+from resnet_jax.cli import documents, output
 from resnet_jax.errors import InputError
 from resnet_jax.runtime import paths
 from resnet_jax.sweep.results import csv_text
@@ -41,13 +41,9 @@ def run_predict(args: argparse.Namespace) -> int:
     who = f"the mean of {len(found.members):,} members"
     who = who if len(found.members) > 1 else f"member {found.members[0]}"
     count = f"{len(rows):,} row" + "s" * (len(rows) != 1)
-    log.info(f"{found.target} for {count}, by {who}" + (f", is in {out}" if out else ":"))
+    log.info(f"{found.target} for {count}, by {who}" + ("." if out else ":"))
     if out:
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            paths.write_text(out, csv_text([columns, *rows]))
-        except OSError as error:
-            raise paths.cannot_write(out, error) from None
+        documents.write_file(out, csv_text([columns, *rows]), "The table of predictions")
     if args.json:
         each = [dict(zip(columns, row, strict=True)) for row in rows]
         print(
