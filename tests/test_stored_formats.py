@@ -7,6 +7,7 @@ stopped one step into the second of its two epochs.
 `sweeps-1.tar.xz` holds `tables`, two epochs of `TABLES` on the generated `prices.csv`, with its
 `predictions.csv`; and `pictures`, one epoch of `PICTURES` on `images`. Its one trained member is
 the experiment of `run`, so only the score is kept. `exports-1.tar.xz` holds an export of each.
+`strategies-1.json` is what `PICTURES` measures without `--part`.
 """
 
 import json
@@ -107,8 +108,13 @@ def test_a_sweep_on_tables_of_format_1_reports_predicts_and_continues(cli, tmp_p
 def test_a_sweep_on_images_of_format_1_reports_predicts_and_is_known_again(cli, stored):
     unpack("sweeps-1", stored)
     shutil.copytree(stored / "run", stored / "pictures/members/0", dirs_exist_ok=True)
+    (part := stored / "pictures/parts/1-of-1").mkdir(parents=True)
+    shutil.copy(Path(__file__).parent / "fixtures/strategies-1.json", part / "strategies.json")
     (found,) = json.loads(cli("report", "pictures", "--json")[1])["sweeps"]
     assert [one["status"] for one in found["members"]] == ["done", "unfinished"]
+    (choice,) = found["strategies"]
+    assert (choice["members"], choice["chosen"]["strategy"]) == ([0, 1], "processes")
+    assert [round(trial["images_per_second"]) for trial in choice["trials"]] == [1816, 3477, 1811]
     assert "40.7%  ant" in cli("predict", "pictures", "images/val/ant")[1]
 
     results = (stored / "pictures/results.csv").read_text()
