@@ -6,7 +6,8 @@ The aim is 63.5% top-1 within five minutes on one H100 or H200; these settings h
 GPU. To choose settings without the validation images, add `--set data.always_hold_out=true`.
 
 The network is torchvision's, unchanged. Its stem would leave 16 x 16 of a 64 px image, so the
-device enlarges each batch after augmenting it: to 96 px at first, and then to 128.
+device enlarges each batch after augmenting it: to 96 px at first, and then to 128. The Hopper
+kernels are off: by their figures at 224 px, they would save less time than they take to compile.
 """
 
 from resnet_jax.config import (
@@ -25,7 +26,7 @@ def get_config() -> Config:
         epochs=60,
         precision="bf16",
         label_smoothing=0.1,
-        model=ModelConfig(name="resnet50", zero_init_residual=True),
+        model=ModelConfig(name="resnet50", kernels="xla", zero_init_residual=True),
         data=DataConfig(
             image_size=64, val_image_size=128, crop="pad", padding=8, synthetic_classes=200
         ),
