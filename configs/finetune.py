@@ -3,8 +3,8 @@
     resnet-jax train --config finetune --data my-images
 
 Expected, and not yet measured on a GPU: over 85% top-1 within two minutes on 20 classes of Tiny
-ImageNet, which were in the pretraining data. For a few dozen images a class, add
-`--set model.freeze_backbone=true --lr 0.01`.
+ImageNet, which were in the pretraining data. docs/models.md has a shorter run that passes 85% on a
+CPU. For a few dozen images a class, add `--set model.freeze_backbone=true --lr 0.01`.
 """
 
 from resnet_jax.config import Config, DataConfig, ModelConfig, OptimizerConfig
