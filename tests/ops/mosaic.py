@@ -46,7 +46,7 @@ def _teach_transposes(patch):
         return content.T if isinstance(where, _Transposed) else content, *more
 
     def put_transposed(self, buffer, x):
-        buffer[...] = perceptron._rounded(x).T
+        buffer[...] = x.T
 
     patch.setattr(perceptron._Half, "_put_transposed", put_transposed)
     patch.setattr(ranges, "to_range", to_marked_range)

@@ -61,7 +61,7 @@ def run(params, rows):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_in_the_interpreter_without_rounding(shape, monkeypatch):
-    monkeypatch.setattr(perceptron, "_rounded", lambda x: x)
+    monkeypatch.setattr(perceptron, "_rounded", lambda x, **_: x)
     params = stack([init_mlp(*shape[:3], seed) for seed in range(2)])
     _, rows = problem(*shape, 2)
     with interpreted() as raced:
@@ -101,9 +101,10 @@ def test_the_halves_meet_between_writing_a_buffer_and_multiplying_it(monkeypatch
 def test_rounding_is_to_the_nearest_tf32_and_keeps_a_nan():
     quiet_nan = np.int32(2**31 - 1).view(np.float32)
     x = np.float32([1 + 2**-12, 1 + 3 * 2**-12, -3 - 2**-9 + 2**-20, np.inf, quiet_nan])
-    np.testing.assert_array_equal(
-        perceptron._rounded(x), [1, 1 + 2**-10, -3 - 2**-9, np.inf, np.nan]
-    )
+    for keep_nan, last in ((True, np.nan), (False, 0)):
+        bits = np.asarray(perceptron._rounded(x, keep_nan=keep_nan)).view(np.int32)
+        read = (bits >> 13 << 13).view(np.float32)
+        np.testing.assert_array_equal(read, [1, 1 + 2**-10, -3 - 2**-9, np.inf, last])
 
 
 @pytest.mark.gpu

@@ -122,9 +122,10 @@ class _Half:
     def _forward(self, x: Array, weights: Any, bias: Any) -> Array:
         pieces, offset, count = self._weights(weights), self._by_unit(bias), weights.shape[0]
         self._meet()
-        self._put_transposed(self.right.at[:, self.own], self._once(x, count))
+        x = _rounded(self._once(x, count), keep_nan=True)
+        self._put_transposed(self.right.at[:, self.own], x)
         for (place, _), piece in zip(self.ends, pieces, strict=True):
-            self._put_transposed(self.left.at[place, self.own], piece)
+            self._put_transposed(self.left.at[place, self.own], _rounded(piece, keep_nan=True))
         self._share()
         return jnp.maximum(self._product(self.right) + offset, 0)
 
@@ -146,7 +147,7 @@ class _Half:
         self._meet()
         self.left[self.own], self.right[self.own] = _rounded(x), _rounded(dz)
         if weights is not None:
-            self._put_transposed(self.spare.at[:, self.own], self._once(dz, self.width))
+            self._put_transposed(self.spare.at[:, self.own], self._once(_rounded(dz), self.width))
             pieces = self._weights(weights)
         self._share()
         product = self._product(self.right)
@@ -182,7 +183,7 @@ class _Half:
         return spread(_vector(vector.at[self._units()], 1), _TILE, 0)
 
     def _put_transposed(self, buffer: Any, x: Array) -> None:
-        buffer.T[...] = plgpu.layout_cast(_rounded(x), plgpu.Layout.WGMMA_TRANSPOSED)
+        buffer.T[...] = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
 
     def _share(self) -> None:
         plgpu.commit_smem()
@@ -193,10 +194,17 @@ class _Half:
         plgpu.barrier_wait(self.shared["both"].at[0])
 
 
-def _rounded(x: Array) -> Array:
-    """To TF32, since `wgmma` would truncate. The carry would turn a NaN into zero."""
-    bits = (jax.lax.bitcast_convert_type(x, jnp.int32) + _LAST_BIT // 2) & -_LAST_BIT
-    return jnp.where(x == x, jax.lax.bitcast_convert_type(bits, jnp.float32), x)
+def _rounded(x: Array, *, keep_nan: bool = False) -> Array:
+    """To the nearest TF32, once `wgmma` has dropped the low bits.
+
+    The carry turns the card's NaN, all ones but the sign, into zero. The forward pass must
+    `keep_nan`; in the backward pass, any NaN also reaches the loss or a bias's gradient.
+    """
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    carried = bits + _LAST_BIT // 2
+    return jax.lax.bitcast_convert_type(
+        jnp.maximum(carried, bits) if keep_nan else carried, jnp.float32
+    )
 
 
 def _put_column_sums(ref: Any, x: Array) -> None:
