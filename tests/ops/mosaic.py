@@ -34,7 +34,7 @@ def interpreted():
 
 
 def _teach_transposes(patch):
-    """Before 0.11, a transposed buffer can be neither multiplied nor written."""
+    """Before 0.11, a transposed buffer cannot be read, multiplied or written."""
     to_range, read = ranges.to_range, shared_memory.SharedMemory.get_buffer_content
 
     def to_marked_range(transforms):
@@ -49,6 +49,7 @@ def _teach_transposes(patch):
         buffer[...] = x.T
 
     patch.setattr(perceptron._Half, "_put_transposed", put_transposed)
+    patch.setattr(perceptron, "_get_transposed", lambda buffer: buffer[...].T)
     patch.setattr(ranges, "to_range", to_marked_range)
     patch.setattr(shared_memory.SharedMemory, "get_buffer_content", read_marked)
 

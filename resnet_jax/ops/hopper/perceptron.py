@@ -6,7 +6,6 @@ the last 64. The units that both have are computed twice, and counted once in ev
 are read and gradients written where they lie, with no padding.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -57,7 +56,7 @@ def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
         out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(results)),
         scratch_types={
             **dict.fromkeys(("left", "right", "spare"), square),
-            "sums": plgpu.SMEM((2, _SIDE), jnp.float32),
+            "sums": plgpu.SMEM((_SIDE,), jnp.float32),
             "both": plgpu.Barrier(num_arrivals=2, num_barriers=1),
         },
         num_threads=2,
@@ -132,11 +131,13 @@ class _Half:
     def _head(self, x: Array, head: Any, offsets: Any, errors: Any, dhead: Any) -> Array:
         """The gradient before the last ReLU."""
         gains, sums = self._by_unit(head), self.shared["sums"]
-        terms = self._once(x * gains, self.width)
-        for half in range(2):  # Mosaic sums across warps in a buffer of which a block has only one
-            when(self.half == half, functools.partial(_put_column_sums, sums.at[half], terms))
-            self._meet()
-        error = sum((_vector(sums.at[half], 0) for half in range(2)), _vector(offsets, 0))
+        # Mosaic's sums across warps take 16 barriers, and one half at a time. Read back
+        # transposed, an example's terms lie in one warp.
+        self.spare[self.own] = self._once(x * gains, self.width)
+        self._meet()
+        sums[self.own] = _get_transposed(self.spare.at[:, self.own]).sum(axis=1)
+        self._meet()
+        error = _vector(sums, 0) + _vector(offsets, 0)
         when(self.half == 0, lambda: errors.__setitem__(..., error))
         dy = jnp.where(_iota(1) < self.batch, spread(error, _TILE, 1) * (2 / self.batch), 0)
         dhead[self._units()] = (x * dy).sum(axis=1)
@@ -207,8 +208,8 @@ def _rounded(x: Array, *, keep_nan: bool = False) -> Array:
     )
 
 
-def _put_column_sums(ref: Any, x: Array) -> None:
-    ref[...] = x.sum(axis=0)
+def _get_transposed(buffer: Any) -> Array:
+    return load(buffer.T, plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def _vector(ref: Any, without: int) -> Array:
