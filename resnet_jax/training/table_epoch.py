@@ -253,15 +253,16 @@ class TableEpoch:
             places = jnp.minimum(jnp.arange(self.steps * config.batch_size), given.train_count - 1)
             order = given.train[shuffled(places, given.train_count, numbers.seed, before.epochs)]
 
-        def one(state: TrainState, batch: tuple[Array, Array]) -> tuple[TrainState, None]:
-            number, rows = batch
-            after = step(state, numbers.schedule, fetch(rows))
+        def one(held: tuple[TrainState, Array], turn: tuple[Array, Array]) -> tuple[Any, None]:
+            (state, batch), (number, next_rows) = held, turn
+            after = step(state, numbers.schedule, batch)
             if self._ragged:  # a run with fewer rows sits out the last steps
                 after = _choose(number < given.train_count // config.batch_size, after, state)
-            return after, None
+            return (after, fetch(next_rows)), None  # gathered while this step runs
 
-        batches = jnp.arange(self.steps), order.reshape(self.steps, -1)
-        return jax.lax.scan(one, before.state._replace(totals=Totals()), batches)[0]
+        rows = order.reshape(self.steps, -1)
+        first = before.state._replace(totals=Totals()), fetch(rows[0])
+        return jax.lax.scan(one, first, (jnp.arange(self.steps), jnp.roll(rows, -1, 0)))[0][0]
 
 
 def _choose(condition: Array, one: Any, other: Any) -> Any:
