@@ -36,6 +36,7 @@ from resnet_jax.training.table_data import Rows
 from resnet_jax.training.variables import Replicated
 
 _VAL_BLOCK = 1024
+_STEPS_A_GRAPH = 4
 
 
 class Progress(NamedTuple):
@@ -258,11 +259,16 @@ class TableEpoch:
             after = step(state, numbers.schedule, batch)
             if self._ragged:  # a run with fewer rows sits out the last steps
                 after = _choose(number < given.train_count // config.batch_size, after, state)
+            if task.one_kernel:  # or XLA would repeat one step's update inside the next one's
+                after = jax.lax.optimization_barrier(after)
             return (after, fetch(next_rows)), None  # gathered while this step runs
 
         rows = order.reshape(self.steps, -1)
         first = before.state._replace(totals=Totals()), fetch(rows[0])
-        return jax.lax.scan(one, first, (jnp.arange(self.steps), jnp.roll(rows, -1, 0)))[0][0]
+        turns = jnp.arange(self.steps), jnp.roll(rows, -1, 0)
+        return jax.lax.scan(one, first, turns, unroll=_STEPS_A_GRAPH if task.one_kernel else 1)[0][
+            0
+        ]
 
 
 def _choose(condition: Array, one: Any, other: Any) -> Any:
