@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.runtime.devices import PREALLOCATE, data_mesh
 
 GIB = 2**30
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 def limited_mesh(config: Config, max_devices: int | None = None) -> Mesh:
     """`data_mesh`, with an allocator that refuses to go past `memory.limit_gib`."""
-    with _share_of_the_card(_wanted_share(config)):
+    with _share_of_the_card(_wanted_share(config), at_once=bool(config.memory.limit_gib)):
         mesh = data_mesh(config.batch_size, max_devices)
     pool, limit = _pool_bytes(mesh), config.memory.limit_gib * GIB
     if limit and mesh.devices.flat[0].platform != "cpu" and not 0 < pool <= 1.01 * limit:
@@ -77,12 +77,17 @@ def _wanted_share(config: Config) -> float | None:
 
 
 @contextlib.contextmanager
-def _share_of_the_card(share: float | None) -> Iterator[None]:
-    """Only while JAX starts: the processes that this one starts must not inherit it."""
+def _share_of_the_card(share: float | None, *, at_once: bool) -> Iterator[None]:
+    """Only while JAX starts: the processes that this one starts must not inherit it.
+
+    A pool that is not taken `at_once` grows in pieces that are never joined or given back. Those
+    that autotuning took then leave no room for a step's scratch memory, which is one block.
+    """
     if share is None:
         yield
         return
-    before = {name: os.environ.pop(name) for name in _SHARE_VARIABLES if name in os.environ}
+    overruled = (*_SHARE_VARIABLES, PREALLOCATE) if at_once else _SHARE_VARIABLES
+    before = {name: os.environ.pop(name) for name in overruled if name in os.environ}
     os.environ[_SHARE_VARIABLES[0]] = str(share)
     try:
         yield

@@ -1,6 +1,7 @@
 """The devices that a run uses."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from resnet_jax.runtime import gpu_check
 from resnet_jax.runtime.memory_faults import card_seems_taken, lacks_memory
 
 DATA_AXIS = "data"
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 DEVICE_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 """JAX raises the second for some failed allocations."""
 
@@ -127,6 +129,8 @@ def memory_advice(config: Config) -> Iterator[None]:
         )
         if config.precision in ("tf32", "fp32"):
             advice.append("Halve the activations: --set precision=bf16")
+        if os.environ.get(PREALLOCATE) in ("false", "False", "0") and not config.memory.limit_gib:
+            advice.append(f"Unset {PREALLOCATE}, which leaves the card's memory in pieces")
         advice.append("Look for other programs on the card with nvidia-smi")
         advice.append("Or keep fewer activations: --set memory.plan=recompute")
         raise RunError(

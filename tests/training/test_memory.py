@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from jaxlib import xla_client
 
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
@@ -20,7 +21,7 @@ from resnet_jax.models.resnet import Bottleneck, Stage
 from resnet_jax.runtime import allocator
 from resnet_jax.runtime.allocator import GIB
 from resnet_jax.runtime.compiler import compile_program
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.runtime.devices import data_mesh, memory_advice
 from resnet_jax.training.memory import Fit, MemoryPlan, Need, choose_plan
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.step import TrainStep
@@ -166,7 +167,7 @@ def test_any_tree_may_pass_between_recomputed_blocks():
 def share_at_start(monkeypatch):
     """The share that JAX would find when it starts, on a card of the given size."""
 
-    def start(card_gib, limit_gib):
+    def start(card_gib, limit_gib, read=shares):
         def measure(size, device):
             size._obj.value = card_gib * GIB
 
@@ -177,7 +178,7 @@ def share_at_start(monkeypatch):
         with monkeypatch.context() as patch:
             patch.delenv("JAX_PLATFORMS", raising=False)
             patch.setattr(ctypes, "CDLL", lambda _: driver)
-            patch.setattr(allocator, "data_mesh", lambda *_: seen.append(shares()) or mesh)
+            patch.setattr(allocator, "data_mesh", lambda *_: seen.append(read()) or mesh)
             allocator.limited_mesh(override(Config(), {"memory.limit_gib": limit_gib}))
         return seen[0]
 
@@ -198,3 +199,24 @@ def test_the_allocator_gets_the_limit_as_a_share_of_the_card(share_at_start, mon
     assert share_at_start(80, 0) == shares() == {"XLA_CLIENT_MEM_FRACTION": 0.5}
     with pytest.raises(InputError, match=r"limit_gib is 100, but the card has 80\.0 GiB"):
         share_at_start(80, 100)
+
+
+def test_a_limit_is_taken_in_one_piece_whatever_the_user_has_set(share_at_start, monkeypatch):
+    def preallocates():
+        return xla_client.generate_pjrt_gpu_plugin_options().get("preallocate", True)
+
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    assert share_at_start(80, 12, preallocates)
+    assert not share_at_start(80, 0, preallocates)
+    assert not preallocates()
+
+
+@pytest.mark.parametrize(
+    ("value", "limit_gib", "named"), [("false", 0, True), ("true", 0, False), ("false", 8, False)]
+)
+def test_the_advice_names_a_pool_that_grew_in_pieces(monkeypatch, value, limit_gib, named):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", value)
+    config = override(Config(), {"memory.limit_gib": limit_gib})
+    with pytest.raises(RunError, match="Out of memory") as error, memory_advice(config):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+    assert ("Unset XLA_PYTHON_CLIENT_PREALLOCATE" in str(error.value)) == named
