@@ -23,7 +23,7 @@ from resnet_jax.config import (
 def get_config() -> Config:
     return Config(
         batch_size=512,
-        epochs=60,
+        epochs=50,
         precision="bf16",
         label_smoothing=0.1,
         model=ModelConfig(name="resnet50", kernels="xla", zero_init_residual=True),
