@@ -110,7 +110,8 @@ class TableEpoch:
         self._inputs = len(runs[0].table.columns) - 1
         params = self._first_params(runs[0])
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(params))
-        self._variables = Replicated({"params": params, "batch_stats": {}}, flat=True)
+        shapes = {"params": params, "batch_stats": {}}
+        self._variables, self._by_layer = Replicated(shapes, flat=True), Replicated(shapes)
         init = build_optimizer(self._config.optimizer).init
         slots = jax.eval_shape(init, self._variables.params.pack(params))
         self._no_slots = zeros_of(slots)
@@ -242,11 +243,12 @@ class TableEpoch:
         return after, Report(after.epochs * (active & sound), train_loss, val_loss, goes_on(after))
 
     def _train(self, task: Regression, before: Progress, given: _Given, fetch: Any) -> TrainState:
+        """Our kernel takes each bias by itself, so packing them would add launches to a step."""
         config, numbers = self._config, given.numbers
         step = DeviceStep(
             task,
             numbers.optimizer(config.optimizer),
-            self._variables,
+            self._by_layer if task.one_kernel else self._variables,
             scales_loss=self._precision.scales_loss,
             parts=config.optimizer.accumulate,
         )
@@ -263,12 +265,16 @@ class TableEpoch:
                 after = jax.lax.optimization_barrier(after)
             return (after, fetch(next_rows)), None  # gathered while this step runs
 
-        rows = order.reshape(self.steps, -1)
-        first = before.state._replace(totals=Totals()), fetch(rows[0])
-        turns = jnp.arange(self.steps), jnp.roll(rows, -1, 0)
-        return jax.lax.scan(one, first, turns, unroll=_STEPS_A_GRAPH if task.one_kernel else 1)[0][
-            0
-        ]
+        def all_steps(state: TrainState, unroll: int) -> TrainState:
+            rows = order.reshape(self.steps, -1)
+            turns = jnp.arange(self.steps), jnp.roll(rows, -1, 0)
+            (state, _), _ = jax.lax.scan(one, (state, fetch(rows[0])), turns, unroll=unroll)
+            return state
+
+        first = before.state._replace(totals=Totals())
+        if task.one_kernel:
+            return self._variables.held(all_steps(self._variables.trees(first), _STEPS_A_GRAPH))
+        return all_steps(first, 1)
 
 
 def _choose(condition: Array, one: Any, other: Any) -> Any:
