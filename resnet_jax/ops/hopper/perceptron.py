@@ -41,10 +41,10 @@ def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
     given = [(jnp.pad(first, ((0, height - inputs), (0, 0))), first_bias), *hidden]
     operands = (
         jnp.pad(columns[:-1], ((0, height - inputs), (0, 0))),
-        head_bias - columns[-1],
-        [*given, head[:, 0]],
+        columns[-1],
+        [*given, (head[:, 0], head_bias)],
     )
-    results = (operands[1], operands[2])
+    results = (columns[-1], [*given, (head[:, 0], first_bias)])  # the last is written by every unit
     structure = jax.tree.structure((*operands, *results))
 
     def body(*refs: Any, **shared: Any) -> None:
@@ -64,12 +64,10 @@ def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
         kernel_name="hopper_wgmma_perceptron",
         compiler_params=COMPILER_PARAMS,
     )(*jax.tree.leaves(operands))
-    errors, ((dfirst, dbias), *dhidden, dhead) = jax.tree.unflatten(
-        jax.tree.structure(results), flat
-    )
-    errors = errors[: len(rows)]
-    dlast = (dhead[:, None], 2 * errors.mean(keepdims=True))
-    return jnp.square(errors).mean(), [(dfirst[:inputs], dbias), *dhidden, dlast]
+    errors, grads = jax.tree.unflatten(jax.tree.structure(results), flat)
+    (dfirst, dfirst_bias), *dhidden, (dhead, dhead_bias) = grads
+    grads = [(dfirst[:inputs], dfirst_bias), *dhidden, (dhead[:, None], dhead_bias[:1])]
+    return jnp.square(errors[: len(rows)]).mean(), grads
 
 
 squared_error.defvjp(launch, lambda grads, dy: (jax.tree.map(lambda g: dy * g, grads), None))
@@ -89,7 +87,7 @@ class _Half:
         ]
         """Each half's columns in a buffer, and in a layer's weights."""
 
-    def train(self, inputs: Any, offsets: Any, params: Any, errors: Any, grads: Any) -> None:
+    def train(self, inputs: Any, targets: Any, params: Any, errors: Any, grads: Any) -> None:
         (*layers, head), (*dlayers, dhead) = params, grads
         few = inputs.shape[0] <= FEW_INPUTS
 
@@ -102,7 +100,7 @@ class _Half:
         products, values = list(zip(layers, dlayers, strict=True))[few:], [first()]
         for layer, _ in products:
             values.append(self._forward(values[-1], *layer))
-        dz = self._head(values.pop(), head, offsets, errors, dhead)
+        dz = self._head(values.pop(), head, targets, errors, dhead)
         for number, ((weights, _), (dweights, dbias)) in reversed(list(enumerate(products))):
             dbias[self._units()] = dz.sum(axis=1)
             x = values[number] if number else first()
@@ -128,19 +126,21 @@ class _Half:
         self._share()
         return jnp.maximum(self._product(self.right) + offset, 0)
 
-    def _head(self, x: Array, head: Any, offsets: Any, errors: Any, dhead: Any) -> Array:
+    def _head(self, x: Array, head: Any, targets: Any, errors: Any, dhead: Any) -> Array:
         """The gradient before the last ReLU."""
-        gains, sums = self._by_unit(head), self.shared["sums"]
+        (weights, bias), (dweights, dbias) = head, dhead
+        gains, sums = self._by_unit(weights), self.shared["sums"]
+        offsets = bias[0] - _vector(targets, 0)
         # Mosaic's sums across warps take 16 barriers, and one half at a time. Read back
         # transposed, an example's terms lie in one warp.
         self.spare[self.own] = self._once(x * gains, self.width)
         self._meet()
         sums[self.own] = _get_transposed(self.spare.at[:, self.own]).sum(axis=1)
         self._meet()
-        error = _vector(sums, 0) + _vector(offsets, 0)
+        error = _vector(sums, 0) + offsets
         when(self.half == 0, lambda: errors.__setitem__(..., error))
         dy = jnp.where(_iota(1) < self.batch, spread(error, _TILE, 1) * (2 / self.batch), 0)
-        dhead[self._units()] = (x * dy).sum(axis=1)
+        dweights[self._units()], dbias[self._units()] = (x * dy).sum(axis=1), dy.sum(axis=1)
         return jnp.where(x > 0, gains * dy, 0)
 
     def _backward(self, x: Array, dz: Array, weights: Any, dweights: Any) -> Any:
