@@ -6,6 +6,7 @@ the last 64. The units that both have are computed twice, and counted once in ev
 are read and gradients written where they lie, with no padding.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,20 +51,7 @@ def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
     def body(*refs: Any, **shared: Any) -> None:
         _Half(shared, len(rows), len(head)).train(*jax.tree.unflatten(structure, refs))
 
-    square = matrix_buffer((_SIDE, _SIDE), "float32")
-    flat = plgpu.kernel(
-        body,
-        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(results)),
-        scratch_types={
-            **dict.fromkeys(("left", "right", "spare"), square),
-            "sums": plgpu.SMEM((_SIDE,), jnp.float32),
-            "both": plgpu.Barrier(num_arrivals=2, num_barriers=1),
-        },
-        num_threads=2,
-        thread_name="half",
-        kernel_name="hopper_wgmma_perceptron",
-        compiler_params=COMPILER_PARAMS,
-    )(*jax.tree.leaves(operands))
+    flat = _last_first(body, jax.tree.leaves(results))(*jax.tree.leaves(operands))
     errors, grads = jax.tree.unflatten(jax.tree.structure(results), flat)
     (dfirst, dfirst_bias), *dhidden, (dhead, dhead_bias) = grads
     grads = [(dfirst[:inputs], dfirst_bias), *dhidden, (dhead[:, None], dhead_bias[:1])]
@@ -71,6 +59,48 @@ def launch(layers: Layers, rows: Array) -> tuple[Array, Layers]:
 
 
 squared_error.defvjp(launch, lambda grads, dy: (jax.tree.map(lambda g: dy * g, grads), None))
+
+
+def _last_first(body: Callable[..., None], results: list[Array]) -> Callable[..., Any]:
+    """The kernel for one network. Under `vmap` its blocks take the networks from the last.
+
+    The optimizer goes from the first, so each starts on what the other left in the cache.
+    """
+    square = matrix_buffer((_SIDE, _SIDE), "float32")
+    types = [(x.shape, x.dtype) for x in results]
+
+    def run(count: int, *stacked: Array) -> Any:
+        def block(*refs: Any, **shared: Any) -> None:
+            network = count - 1 - jax.lax.axis_index("block")
+            body(*(ref.at[network] for ref in refs), **shared)
+
+        return plgpu.kernel(
+            block,
+            out_type=tuple(jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in types),
+            scratch_types={
+                **dict.fromkeys(("left", "right", "spare"), square),
+                "sums": plgpu.SMEM((_SIDE,), jnp.float32),
+                "both": plgpu.Barrier(num_arrivals=2, num_barriers=1),
+            },
+            grid=(count,),
+            grid_names=("block",),
+            num_threads=2,
+            thread_name="half",
+            kernel_name="hopper_wgmma_perceptron",
+            compiler_params=COMPILER_PARAMS,
+        )(*stacked)
+
+    @jax.custom_batching.custom_vmap
+    def one(*operands: Array) -> tuple[Array, ...]:
+        return tuple(x[0] for x in run(1, *(x[None] for x in operands)))
+
+    @one.def_vmap
+    def _(count: int, stacked: list[bool], *operands: Array) -> Any:
+        pairs = zip(operands, stacked, strict=True)
+        whole = (x if each else jax.lax.broadcast(x, (count,)) for x, each in pairs)
+        return tuple(run(count, *whole)), (True,) * len(types)
+
+    return one
 
 
 class _Half:
