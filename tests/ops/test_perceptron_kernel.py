@@ -69,6 +69,19 @@ def test_in_the_interpreter_without_rounding(shape, monkeypatch):
         assert not raced() or shape[1] < 128  # both halves write the units that they share
 
 
+def test_networks_may_share_their_rows_or_come_alone(monkeypatch):
+    monkeypatch.setattr(perceptron, "_rounded", lambda x, **_: x)
+    params, rows = problem(3, 64, 2, 64, 3)
+    one, both = (
+        jax.tree.map(lambda x: x[0], params),
+        jax.value_and_grad(squared_error_in_one_kernel),
+    )
+    with interpreted():
+        shared = jax.jit(jax.vmap(both, (0, None)))(params, rows[0])
+        assert_right(shared, params, [rows[0]] * 3, 1e-5)
+        assert_trees_close(jax.jit(both)(one, rows[0]), by_hand(one, rows[0]), 1e-5)
+
+
 def test_the_halves_meet_between_writing_a_buffer_and_multiplying_it(monkeypatch):
     """The interpreter's race detector does not see what `wgmma` reads."""
     written, read, products = set(), set(), []
@@ -126,6 +139,27 @@ def test_an_epoch_on_two_devices_lowers_for_cuda_with_it(monkeypatch):
     arguments = epoch.load(runs, [epoch.first_progress(one) for one in runs])
     text = epoch.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert (epoch.kernels(4), text.count("@mosaic_gpu")) == ("hopper", 1)
+
+
+def test_the_epoch_around_it_ends_as_the_plain_one_does(monkeypatch):
+    """Plain layers stand in for the kernel. The runs' 15 and 7 steps fill no whole graph."""
+    base = override(load_recipe("mlp"), {"model.width": 8, "model.depth": 2, "batch_size": 1300})
+    runs = find_rows([base, override(base, {"seed": 1, "data.fraction": 0.5})])
+    plain = table_epoch.Regression(np.float32)
+
+    def after_an_epoch(one_kernel):
+        monkeypatch.setattr(table_epoch, "takes_our_kernel", lambda *_: one_kernel)
+        epoch = table_epoch.TableEpoch(runs, Mesh(np.array(jax.devices("cpu")[:1]), (DATA_AXIS,)))
+        arguments = epoch.load(runs, [epoch.first_progress(one) for one in runs])
+        return epoch.lower(*arguments).compile()(*arguments)[0]
+
+    expected = after_an_epoch(False)
+    monkeypatch.setattr(
+        table_epoch, "squared_error_in_one_kernel", lambda *given: plain.errors(*given).mean()
+    )
+    found = after_an_epoch(True)
+    assert found.state.step.tolist() == [15, 7]
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-4, 1e-7), found, expected)
 
 
 @pytest.mark.parametrize(
