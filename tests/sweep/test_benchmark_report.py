@@ -1,6 +1,7 @@
 """What the sweep's benchmark concludes from its rates."""
 
 import msgspec
+import pytest
 
 from resnet_jax.report.sweep_benchmark import benchmark_document
 from resnet_jax.sweep.benchmark import Rate, SweepBenchmark
@@ -21,7 +22,11 @@ def test_a_peer_that_does_not_compile_is_not_hidden_by_one_with_a_shorter_epoch(
     assert plain.endswith("30 s: 1.50x our whole command.")
 
 
-def test_the_kept_record_opens():
-    text = (ROOT / "docs" / "results" / "sweep" / "h200.json").read_bytes()
+@pytest.mark.parametrize(
+    ("name", "tables"),
+    [("h200", ["rates"]), ("h200-sizes", ["rates"]), ("h200-images", ["rates", "strategies"])],
+)
+def test_the_kept_records_open(name, tables):
+    text = (ROOT / "docs" / "results" / "sweep" / f"{name}.json").read_bytes()
     document = benchmark_document(msgspec.json.decode(text, type=SweepBenchmark))
-    assert [table.key for table in document.tables] == ["rates", "strategies"]
+    assert [table.key for table in document.tables] == tables
