@@ -36,7 +36,7 @@ from resnet_jax.training.table_data import Rows
 from resnet_jax.training.variables import Replicated
 
 _VAL_BLOCK = 1024
-_STEPS_A_GRAPH = 12
+_STEPS_A_GRAPH = 4
 
 
 class Progress(NamedTuple):
