@@ -99,7 +99,8 @@ def _ranking(result: SweepResult) -> Table:
         columns |= {heading: form} | ({"deviation": "#.2g"} if key == first else {})
     rows = [
         (
-            *(place, *itertools.starmap(_shown, rank.settings.items())),
+            place if rank.counted else None,
+            *itertools.starmap(_shown, rank.settings.items()),
             *(rank.means[first], rank.deviations[first]),
             *(rank.means[key] for key in figures if key != first),
             f"{rank.counted} of {len(rank.members)}"
@@ -108,6 +109,8 @@ def _ranking(result: SweepResult) -> Table:
         for place, rank in enumerate(result.ranking, start=1)
     ]
     note = "At each member's best epoch: the mean and standard deviation over seeds and folds."
+    waiting = any(not rank.counted for rank in result.ranking)
+    note += " Settings have a rank once one of their members has finished." * waiting
     note += " A loss is the mean squared error, in the target's units." * result.tables
     return Table("ranking", "Ranking", columns | {"members": ""}, rows, note)
 

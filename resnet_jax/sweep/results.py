@@ -67,9 +67,10 @@ class SweepResult:
             )
         if not 0 <= number < len(self.members):
             raise InputError(f"--member is {number}, but must be 0 to {len(self.members) - 1}.")
-        if not self.members[number].best_epoch:
-            raise InputError(f"Member {number} has no weights: it has not finished an epoch.")
-        return self.members[number]
+        if not (one := self.members[number]).best_epoch:
+            why = "diverged in" if one.status == "diverged" else "has not finished"
+            raise InputError(f"Member {number} has no weights: it {why} its first epoch.")
+        return one
 
 
 def read_results(workdir: Path) -> SweepResult:
@@ -80,7 +81,13 @@ def read_results(workdir: Path) -> SweepResult:
     for member in members:
         alike[tuple(p for p in member.settings.items() if p[0] not in _REPEATS)].append(member)
     ranking = [_rank(dict(settings), group) for settings, group in alike.items()]
-    ranking.sort(key=lambda rank: (rank.diverged > 0, _badness(rank.means)))
+
+    def place(rank: Rank) -> tuple[Any, ...]:
+        """Settings without a mean yet go by their best member so far."""
+        so_far = min(_badness(vars(members[number])) for number in rank.members)
+        return rank.diverged > 0, _badness(rank.means), so_far
+
+    ranking.sort(key=place)
     sound = [member for member in members if member.best_epoch and member.status != "diverged"]
     best = min(sound, key=lambda member: _badness(vars(member))).member if sound else None
     choices = records.read_choices(sorted(workdir.glob(f"{records.PARTS}/*/")))

@@ -18,6 +18,7 @@ from resnet_jax.ops.shuffle import shuffled
 from resnet_jax.profiling import idle, remedies
 from resnet_jax.profiling.analysis import analyze
 from resnet_jax.recipes import load_recipe
+from resnet_jax.report.sweep import sweep_document
 from resnet_jax.runtime.stop import Stop
 from resnet_jax.runtime.usage import Usage
 from resnet_jax.sweep import records
@@ -169,7 +170,7 @@ def test_predictions_are_in_the_targets_units_and_from_the_best_epoch(swept, mem
     assert ensemble.members == list(each)
     np.testing.assert_allclose(ensemble.values, np.mean(list(each.values()), axis=0))
     assert [is_table_model(path) for path in (folder, out, table, tmp_path)] == [1, 1, 0, 0]
-    with pytest.raises(InputError, match="Member 2 has no weights"):
+    with pytest.raises(InputError, match="Member 2 has no weights: it diverged"):
         export_member(folder, out, 2)
 
 
@@ -195,7 +196,12 @@ def test_an_interrupted_sweep_continues_to_the_same_bits(swept, members, tmp_pat
         patch.setattr(Stop, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None)
         with pytest.raises(Interrupted, match="Saved after epoch 2"):
             sweep(members, tmp_path)
-    assert read_results(tmp_path).members[0].status == "unfinished"
+    so_far = read_results(tmp_path)
+    assert so_far.members[0].status == "unfinished"
+    losses = [so_far.members[rank.members[0]].val_loss for rank in so_far.ranking[:-1]]
+    assert losses == sorted(losses) != [m.val_loss for m in so_far.members if m.best_epoch]
+    assert {row[0] for row in sweep_document(so_far).tables[0].rows} == {None}
+    assert [row[0] for row in sweep_document(swept).tables[0].rows] == [1, 2, 3, 4, 5, None]
     result = sweep(members, tmp_path)
     assert result.members == swept.members
     assert_same_curves(result, swept, [(n, n) for n in range(6)])
