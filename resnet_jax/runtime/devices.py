@@ -129,10 +129,14 @@ def memory_advice(config: Config) -> Iterator[None]:
         )
         if config.precision in ("tf32", "fp32"):
             advice.append("Halve the activations: --set precision=bf16")
-        if os.environ.get(PREALLOCATE) in ("false", "False", "0") and not config.memory.limit_gib:
+        if limit := config.memory.limit_gib:
+            advice.append(f"Raise memory.limit_gib, which is {limit:g}")
+        elif os.environ.get(PREALLOCATE) in ("false", "False", "0"):
             advice.append(f"Unset {PREALLOCATE}, which leaves the card's memory in pieces")
         advice.append("Look for other programs on the card with nvidia-smi")
-        advice.append("Or keep fewer activations: --set memory.plan=recompute")
+        if config.memory.plan != "offload":
+            leaner = "offload" if config.memory.plan == "recompute" else "recompute"
+            advice.append(f"Or keep fewer activations: --set memory.plan={leaner}")
         raise RunError(
             f"Out of memory for {config.model.name} at batch {config.batch_size}, "
             f"{config.data.image_size} px, {config.precision}.\n"

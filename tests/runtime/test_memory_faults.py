@@ -1,16 +1,31 @@
 import pytest
 from jax.errors import JaxRuntimeError
 
-from resnet_jax.config import Config
+from resnet_jax.config import Config, override
 from resnet_jax.errors import RunError
 from resnet_jax.measure.faults import lacks_memory, summarise
 from resnet_jax.runtime.devices import is_out_of_memory, memory_advice
 
 
-def advice_for(error):
-    with pytest.raises(RunError) as raised, memory_advice(Config()):
+def advice_for(error, changes=()):
+    with pytest.raises(RunError) as raised, memory_advice(override(Config(), dict(changes))):
         raise error
     return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("preallocate", "changes", "named"),
+    [
+        ("true", {}, ["plan=recompute"]),
+        ("false", {"memory.plan": "recompute"}, ["PREALLOCATE", "plan=offload"]),
+        ("false", {"memory.plan": "offload", "memory.limit_gib": 4.4}, ["limit_gib, which is 4.4"]),
+    ],
+)
+def test_the_advice_names_only_what_could_help(monkeypatch, preallocate, changes, named):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
+    advice = advice_for(MemoryError(), changes)
+    every = ("PREALLOCATE", "limit_gib, which is 4.4", "plan=recompute", "plan=offload")
+    assert [words for words in every if words in advice] == named
 
 
 @pytest.mark.parametrize(

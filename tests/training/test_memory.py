@@ -21,7 +21,7 @@ from resnet_jax.models.resnet import Bottleneck, Stage
 from resnet_jax.runtime import allocator
 from resnet_jax.runtime.allocator import GIB
 from resnet_jax.runtime.compiler import compile_program
-from resnet_jax.runtime.devices import data_mesh, memory_advice
+from resnet_jax.runtime.devices import data_mesh
 from resnet_jax.training.memory import Fit, MemoryPlan, Need, choose_plan
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.step import TrainStep
@@ -209,14 +209,3 @@ def test_a_limit_is_taken_in_one_piece_whatever_the_user_has_set(share_at_start,
     assert share_at_start(80, 12, preallocates)
     assert not share_at_start(80, 0, preallocates)
     assert not preallocates()
-
-
-@pytest.mark.parametrize(
-    ("value", "limit_gib", "named"), [("false", 0, True), ("true", 0, False), ("false", 8, False)]
-)
-def test_the_advice_names_a_pool_that_grew_in_pieces(monkeypatch, value, limit_gib, named):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", value)
-    config = override(Config(), {"memory.limit_gib": limit_gib})
-    with pytest.raises(RunError, match="Out of memory") as error, memory_advice(config):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-    assert ("Unset XLA_PYTHON_CLIENT_PREALLOCATE" in str(error.value)) == named
