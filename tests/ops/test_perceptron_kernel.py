@@ -69,6 +69,30 @@ def test_in_the_interpreter_without_rounding(shape, monkeypatch):
         assert not raced() or shape[1] < 128  # both halves write the units that they share
 
 
+def test_every_product_reads_rounded_numbers_and_a_nan_reaches_the_loss(monkeypatch):
+    """`wgmma` would cut off the low bits, and the interpreter does not."""
+    rounded, product = perceptron._rounded, perceptron._Half._product
+
+    def bits(x):
+        return jax.lax.bitcast_convert_type(x, np.int32)
+
+    def cut(x, **named):
+        return jax.lax.bitcast_convert_type(bits(rounded(x, **named)) >> 13 << 13, np.float32)
+
+    def infinite_unless_rounded(half, right):
+        low = (bits(half.left[half.own]) << 19).any() | (bits(right[...]) << 19).any()
+        return product(half, right) + jax.numpy.where(low, np.inf, 0)
+
+    monkeypatch.setattr(perceptron, "_rounded", cut)
+    monkeypatch.setattr(perceptron._Half, "_product", infinite_unless_rounded)
+    params, rows = problem(70, 66, 2, 70, 3)
+    rows[1, 5, 0] = params["layer2"]["kernel"][2, 3, 4] = np.int32(2**31 - 1).view(np.float32)
+    with interpreted():
+        found = run(params, rows)
+    assert_right(found, params, rows[:1], 1e-2)
+    assert np.isnan(found[0]).tolist() == [False, True, True]
+
+
 def test_networks_may_share_their_rows_or_come_alone(monkeypatch):
     monkeypatch.setattr(perceptron, "_rounded", lambda x, **_: x)
     params, rows = problem(3, 64, 2, 64, 3)
