@@ -79,7 +79,7 @@ def numbers(
 def bad_cell(path: Path, row: int, column: str, what: str) -> DataError:
     return DataError(
         f"{path}, row {row}, column {column!r}, {what}. Correct it, or remove the row. "
-        "To train without a column, list the others: --set data.inputs=A,B,C."
+        "Training can leave out an input: list the others with --set data.inputs=A,B,C."
     )
 
 

@@ -129,7 +129,7 @@ def _runs(given: dict[str, Any], count: int) -> list[Rows]:
 def _rate(name: str, runs: list[Rows], epoch_seconds: float, **rest: Any) -> dict[str, Any]:
     rows = sum(run.steps * run.config.batch_size for run in runs)
     rate = Rate(name, len(runs), epoch_seconds, rows_per_second=rows / epoch_seconds, **rest)
-    log.info(f"{name}, {len(runs):,} members: {1e6 * epoch_seconds / runs[0].steps:,.0f} µs a step")
+    log.info(f"{name}, {len(runs):,} at once: {1e6 * epoch_seconds / runs[0].steps:,.0f} µs a step")
     return dataclasses.asdict(rate)
 
 

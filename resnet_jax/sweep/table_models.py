@@ -123,7 +123,8 @@ def _load(weights: Path, member: int | None) -> list[TableModel]:
 
     if 0 < len(sound := list(filter(learned, models))) < len(models):
         log.warning(
-            f"Left out, as far worse than the target's mean: {len(models) - len(sound):,} members."
+            "Left out, as far worse than the target's mean: "
+            f"{len(models) - len(sound):,} of {len(models):,} members."
         )
     return sound or models
 

@@ -43,7 +43,8 @@ def train_tables(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: 
     if not left:
         log.info("This run is over; there is nothing to do. More --epochs extends it.")
     elif begun := [saved[number].score.epochs for number in runs if number in saved]:
-        log.info(f"Continuing, with {sum(begun):,} epochs done.")
+        among = f" among {len(begun):,} members" * (len(begun) > 1)
+        log.info(f"Continuing, with {sum(begun):,} epochs done{among}.")
     for numbers in groups(left):
         group = {number: left[number] for number in numbers}
         try:
@@ -100,8 +101,9 @@ def _train_group(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: 
     epoch, program = TableEpoch(list(runs.values()), mesh), None
     size = chunk_size(len(runs), chunk or _most_at_once(epoch, config), mesh.size)
     log.info(
-        f"{len(runs):,} x mlp of {epoch.parameter_count:,} parameters, {size:,} at once on "
-        f"{devices.describe(mesh)}, in {devices.effective_precision(config.precision, mesh)}: "
+        f"{len(runs):,} x mlp of {epoch.parameter_count:,} parameters, "
+        f"{min(size, len(runs)):,} at once on {devices.describe(mesh)}, "
+        f"in {devices.effective_precision(config.precision, mesh)}: "
         f"{epoch.steps:,} steps an epoch at batch {config.batch_size}, "
         f"{epoch.kernels(size)} kernels."
     )
