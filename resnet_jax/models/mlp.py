@@ -17,8 +17,8 @@ from resnet_jax.runtime.devices import HopperCard
 
 Params = dict[str, dict[str, Any]]
 
-# With 256 members on an H200, our kernel's step takes 121 µs against 188 for 3 inputs and 3 layers.
-# It has no measured win with one member, or with 20 inputs and 4 layers.
+# On an H200, our kernel was measured to win with 256 members of 3 inputs and 3 layers, and not with
+# one member, or with 20 inputs and 4 layers.
 _LEAST_SHARE_OF_PLACES = 0.9
 _LEAST_TILE = 100 * 128
 _MOST_LAYERS = 3
