@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from resnet_jax.cli import output
-from resnet_jax.errors import InputError, RunError
+from resnet_jax.errors import InputError
 from resnet_jax.report.document import Document
 from resnet_jax.report.terminal import print_document
 from resnet_jax.runtime import paths
@@ -54,17 +54,15 @@ def write_file(path: Path, text: str, what: str) -> None:
 
 def publish(document: Document, args: argparse.Namespace, *, whole: bool = False) -> None:
     print_document(document, output.console(stderr=args.json), whole=whole)
-    try:
-        if args.html:
-            from resnet_jax.report.page import render_page
+    if args.html:
+        from resnet_jax.report.page import render_page
 
-            args.html.parent.mkdir(parents=True, exist_ok=True)
-            paths.write_text(args.html, render_page(document))
-            log.info(f"The page is {args.html}")
-        if args.export:
-            from resnet_jax.report.export import export
+        write_file(args.html, render_page(document), "The page")
+    if args.export:
+        from resnet_jax.report.export import export
 
+        try:
             export(document, args.export, args.figure_format)
-            log.info(f"The figures and tables are in {args.export}")
-    except OSError as error:
-        raise RunError(f"Cannot write {error.filename or 'the page'}: {error.strerror}.") from None
+        except OSError as error:
+            raise paths.cannot_write(error.filename or args.export, error) from None
+        log.info(f"The figures and tables are in {args.export}")

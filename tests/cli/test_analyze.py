@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import gzip
 import json
 import random
@@ -71,6 +72,18 @@ def test_what_cannot_be_read_says_what_to_do(cli, files, tmp_path, monkeypatch):
         assert "developer.nvidia.com/nsight-systems" in cli(*command)[2]
     monkeypatch.setattr(traces, "MAX_BYTES", files[1].stat().st_size)
     assert "over the limit" in cli("analyze", files[1])[2]
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--html", "page.html"), ("--export", "paper")])
+def test_a_full_disk_is_named_with_what_to_do(cli, files, monkeypatch, flag, name):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("resnet_jax.runtime.paths.write_text", full)
+    monkeypatch.setattr("resnet_jax.report.export.export", full)
+    status, _, said = cli("analyze", files[1], flag, name)
+    said = " ".join(said.split())
+    assert (status, f"{name}: No space left" in said, "Make room" in said) == (1, True, True), said
 
 
 def test_a_foreign_trace_needs_no_jax(files):
