@@ -1,5 +1,6 @@
 """A document's figures as SVG or PDF and its tables as CSV, for papers."""
 
+import io
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from resnet_jax.report.document import Document, Figure, printable
 from resnet_jax.report.spreadsheet import render_csv
+from resnet_jax.runtime import paths
 
 _STYLE: Any = {
     "text.parse_math": False,  # a name may hold dollar signs
@@ -25,11 +27,13 @@ _MARKS = {"line": "-", "dashes": "--", "points": "o", "crosses": "x"}
 def export(document: Document, folder: Path, figure_format: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for table in document.tables:
-        (folder / f"{table.key}.csv").write_bytes(render_csv(table).encode())
+        paths.write_text(folder / f"{table.key}.csv", render_csv(table))
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for figure in document.figures:
-            _draw(figure).savefig(folder / f"{figure.key}.{figure_format}")
+            drawn = io.BytesIO()
+            _draw(figure).savefig(drawn, format=figure_format)
+            paths.write_bytes(folder / f"{figure.key}.{figure_format}", drawn.getvalue())
 
 
 def _draw(figure: Figure) -> matplotlib.figure.Figure:

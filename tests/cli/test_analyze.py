@@ -3,6 +3,7 @@ import errno
 import gzip
 import json
 import random
+import resource
 import shutil
 import sqlite3
 import subprocess
@@ -80,10 +81,24 @@ def test_a_full_disk_is_named_with_what_to_do(cli, files, monkeypatch, flag, nam
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("resnet_jax.runtime.paths.write_text", full)
-    monkeypatch.setattr("resnet_jax.report.export.export", full)
     status, _, said = cli("analyze", files[1], flag, name)
     said = " ".join(said.split())
     assert (status, f"{name}: No space left" in said, "Make room" in said) == (1, True, True), said
+
+
+@pytest.mark.parametrize("cut", ["*.csv", "*.svg"])
+def test_an_export_that_is_cut_short_leaves_the_earlier_one_whole(cli, files, tmp_path, cut):
+    folder = tmp_path / "paper"
+    assert cli("analyze", files[1], "--export", folder)[0] == 0
+    sizes = {path: path.stat().st_size for path in folder.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = min(sizes[path] for path in folder.glob(cut)) // 2
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status = cli("analyze", files[1], "--export", folder)[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, {path: path.stat().st_size for path in folder.iterdir()}) == (1, sizes)
 
 
 def test_a_foreign_trace_needs_no_jax(files):
