@@ -22,6 +22,9 @@ class Source:
     machine: Host
     not_measured: list[str] = field(default_factory=list)
     """What an unfinished run lacks."""
+    verdict: str | None = None
+    """Of `hardware`, like `failed_checks`."""
+    failed_checks: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,12 @@ class Comparison:
     kind: str = "comparison"
     format_version: int = conditions.FORMAT_VERSION
 
+    @property
+    def passes(self) -> bool:
+        """Under a threshold, a later machine that failed its checks does not, at any speed."""
+        unsound = any(source.failed_checks for source in self.sources[1:])
+        return self.threshold_percent is None or not (self.regressions or unsound)
+
 
 def compare(paths: Sequence[Path], threshold_percent: float | None = None) -> Comparison:
     if len(paths) > MOST_FILES:
@@ -79,14 +88,15 @@ def compare(paths: Sequence[Path], threshold_percent: float | None = None) -> Co
             alike.setdefault(key, []).append(Entry(name, score))
     shared = {key: row for key, row in alike.items() if len(row) > 1 and row[0].score.rate}
     pairs, missing = _pairs(files)
-    if threshold_percent is not None and not pairs:
+    if threshold_percent is not None and not (pairs or any(f.failed_checks for f in read[1:])):
         raise InputError(
             "--threshold needs a baseline, and then files that have one of its cases: the same "
             "task, precision, batch and devices. These have none in common."
         )
     return Comparison(
         sources=[
-            Source(name, file.date, file.host, file.not_measured) for name, file in files.items()
+            Source(name, file.date, file.host, file.not_measured, file.verdict, file.failed_checks)
+            for name, file in files.items()
         ],
         same_code=[_with_ratios(row) for row in shared.values()],
         best=[_with_ratios(list(row.values())) for row in fastest.values()],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from resnet_jax.benchmarks.score import Count, Rate, Score, Spread
 from resnet_jax.measure.workload import OURS
-from resnet_jax.runtime.cards import HPL_THRESHOLD
+from resnet_jax.runtime.cards import HPL_THRESHOLD, PRODUCT_TOLERANCES
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class _Product:
     tflops: Rate
     spread: Spread
     computed_as: str
+    error: float | None = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,24 @@ class _Collective:
 
 
 @dataclass(frozen=True)
+class _Load:
+    tflops: Rate | None = None
+    gb_per_second: Rate | None = None
+    wrong_products: int = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str
+    reason: str
+    device: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}{f', {self.device}' if self.device else ''}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Measurements:
     products: list[_Product]
     memory: list[_Bandwidth]
@@ -60,12 +79,15 @@ class Measurements:
     transfers: list[_Bandwidth] = field(default_factory=list)
     launch: _Launch | None = None
     collectives: list[_Collective] = field(default_factory=list)
+    devices: list[_Load] = field(default_factory=list)
 
 
 def hardware_scores(found: Measurements, devices: int, processes: int) -> Iterator[Score]:
     for p in {p.precision: p for p in sorted(found.products, key=lambda p: p.tflops)}.values():
         task, size = f"matrix product, {p.precision}", f"size {p.size:,}"
-        yield Score(task, size, OURS, p.tflops, p.spread, "TFLOP/s", "ok", "", p.computed_as)
+        score = Score(task, size, OURS, p.tflops, p.spread, "TFLOP/s", "ok", "", p.computed_as)
+        right = p.error is not None and p.error <= PRODUCT_TOLERANCES.get(p.precision, 0)
+        yield score if right else _wrong(score)
     # Every size, since two cards need not reach the same ones. The best of them is Rmax.
     for s in found.linpack:
         score = Score("Linpack, fp64", f"size {s.size:,}", OURS, s.tflops, s.spread, "TFLOP/s")
@@ -77,6 +99,17 @@ def hardware_scores(found: Measurements, devices: int, processes: int) -> Iterat
         yield _latency("launch, queued", "one element", launch.queued_us, launch.spread)
     among = f"{devices} devices" + f" of {processes} processes" * (processes > 1)
     yield from _collectives(found.collectives, among)
+
+
+def load_scores(loads: list[_Load], burn_seconds: int) -> Iterator[Score]:
+    """Of the slowest device, which a job waits for. A longer load is a warmer card."""
+    setup = f"slowest of {len(loads)} devices" if len(loads) > 1 else "one device"
+    setup += f", burn of {burn_seconds:,} s" * bool(burn_seconds)
+    if rates := [load.tflops for load in loads if load.tflops]:
+        score = Score("products under load", setup, OURS, min(rates), None, "TFLOP/s")
+        yield _wrong(score) if any(load.wrong_products for load in loads) else score
+    if len(rates := [load.gb_per_second for load in loads if load.gb_per_second]) > 1:
+        yield Score("memory, triad on each device", setup, OURS, min(rates), None, "GB/s")
 
 
 def _largest(part: str, found: list[_Bandwidth]) -> Iterator[Score]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from resnet_jax.benchmarks.hardware_scores import Measurements, hardware_scores
+from resnet_jax.benchmarks.hardware_scores import Check, Measurements, hardware_scores, load_scores
 from resnet_jax.benchmarks.records import SUITE_FILE, convert, damaged, read_record
 from resnet_jax.benchmarks.score import Count, Rate, Score, Spread
 from resnet_jax.config import Config, settings
@@ -58,6 +58,8 @@ class Scores:
     scores: list[Score]
     not_measured: list[str] = field(default_factory=list)
     """What an unfinished run lacks."""
+    verdict: str | None = None
+    failed_checks: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,9 @@ class _Hardware:
     machine: Host
     measurements: Measurements
     processes: Count = 1
+    burn_seconds: int = 0
+    verdict: str | None = None
+    checks: list[Check] = field(default_factory=list)
 
 
 def read_scores(path: Path) -> Scores:
@@ -114,9 +119,7 @@ def read_scores(path: Path) -> Scores:
     path = path / SUITE_FILE if (path / SUITE_FILE).is_file() else path
     kind, fields = read_record(path)
     if kind == "hardware":
-        survey = convert(fields, _Hardware, path)
-        found = hardware_scores(survey.measurements, survey.machine.devices, survey.processes)
-        return Scores(path, survey.date, survey.machine, _each_once(list(found), path))
+        return _of_hardware(convert(fields, _Hardware, path), path)
     record = convert(fields, _Benchmark, path)
     rows = record.results + [_Row(name, None, None, "failed") for name in record.failed]
     if any((row.status == "ok") != (row.images_per_second is not None) for row in rows):
@@ -130,6 +133,16 @@ def read_scores(path: Path) -> Scores:
     # The first release's scans say only that they were interrupted.
     missing = record.not_measured or ["the rest of the scan"] * record.interrupted
     return Scores(path, record.date, host, _with_peers_precision(scores), missing)
+
+
+def _of_hardware(survey: _Hardware, path: Path) -> Scores:
+    scores = [
+        *hardware_scores(survey.measurements, survey.machine.devices, survey.processes),
+        *load_scores(survey.measurements.devices, survey.burn_seconds),
+    ]
+    failed = [str(check) for check in survey.checks if check.status == "fail"]
+    scores = _each_once(scores, path)
+    return Scores(path, survey.date, survey.machine, scores, [], survey.verdict, failed)
 
 
 def _each_once(scores: list[Score], path: Path) -> list[Score]:

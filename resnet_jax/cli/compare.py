@@ -29,7 +29,8 @@ def add_parser(commands: Any) -> None:
         "--threshold",
         type=_percent,
         metavar="PERCENT",
-        help="exit with status 1 if a case of ours is slower than the baseline's by more than this",
+        help="exit with status 1 if a case of ours is slower than the baseline's by more than "
+        "this, or a later machine failed its checks",
     )
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables to post")
     documents.add_arguments(parser)
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         documents.write_file(args.markdown, render_markdown(document), "The Markdown")
     if args.json:
         print(output.to_json(comparison))
-    return int(bool(comparison.regressions))
+    return int(not comparison.passes)
 
 
 def _refuse_other_folder(path: Path) -> None:

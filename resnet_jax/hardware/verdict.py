@@ -6,10 +6,7 @@ from collections.abc import Iterator, Sequence
 from resnet_jax.hardware import health
 from resnet_jax.hardware.record import Check, Load, Measurements, Status
 from resnet_jax.runtime import cards
-from resnet_jax.runtime.cards import HPL_THRESHOLD
-
-# A product's relative error: several times what rounding gives.
-_TOLERANCES = {"fp64": 1e-12, "fp32": 5e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2}
+from resnet_jax.runtime.cards import HPL_THRESHOLD, PRODUCT_TOLERANCES
 
 # Each rate of a `Load`, with the shares of its data sheet's below which it warns and fails.
 # Products on real data are held far below the data sheet by the power limit.
@@ -41,7 +38,7 @@ def _results(found: Measurements) -> Iterator[Check]:
         wrong = ", ".join(
             p.precision
             for p in found.products
-            if p.error is None or p.error > _TOLERANCES[p.precision]
+            if p.error is None or p.error > PRODUCT_TOLERANCES[p.precision]
         )
         reason = f"wrong in {wrong}" if wrong else "they agree with float64 on the host"
         yield Check("products", "fail" if wrong else "pass", reason)

@@ -48,10 +48,11 @@ def comparison_document(comparison: Comparison) -> Document:
         ),
     ]
     lines = [f"{_title(e)} in {e.source}: {_loss(e)}" for e in comparison.regressions]
+    points = [Point(f"Failed in {s.name}", s.failed_checks) for s in comparison.sources]
     return Document(
         "Benchmarks side by side",
         _verdicts(comparison),
-        points=[Point("Regressions", lines)] if lines else [],
+        points=[point for point in (*points, Point("Regressions", lines)) if point.lines],
         figures=_figures(comparison, names),
         tables=[table.without_empty_columns() for table in tables if table.rows],
     )
@@ -65,23 +66,13 @@ def _format(comparison: Comparison) -> str:
 
 def _verdicts(comparison: Comparison) -> list[str]:
     first, *later = (source.name for source in comparison.sources)
-    verdicts = [
+    verdicts = [f"{s.name} failed its checks." for s in comparison.sources if s.failed_checks]
+    verdicts += [
         f"{unfinished(source.not_measured, source.name)} Its best is the best so far."
         for source in comparison.sources
         if source.not_measured
     ]
-    for name in later:
-        rows = (row for row in comparison.same_code if row[0].source == first)
-        entries = [entry for row in rows for entry in row if entry.source == name]
-        if not entries:
-            verdicts.append(f"{name} has no case that ran the same code as in {first}.")
-            continue
-        mean = statistics.geometric_mean(entry.ratio or 1 for entry in entries)
-        cases = f"the geometric mean of {len(entries)} cases" if len(entries) > 1 else "one case"
-        verdicts.append(
-            f"On the same code, {name} runs at {mean:.2f}x the rate of {first} ({cases}; "
-            f"{sum(entry.within_noise for entry in entries)} within the noise)."
-        )
+    verdicts += [_same_code(comparison, name, first) for name in later]
     if (percent := comparison.threshold_percent) is not None:
         missing = f" Not measured again: {comparison.not_checked}." * bool(comparison.not_checked)
         verdicts.append(
@@ -91,9 +82,38 @@ def _verdicts(comparison: Comparison) -> list[str]:
     return verdicts
 
 
+def _same_code(comparison: Comparison, name: str, first: str) -> str:
+    """The parts of the hardware get a mean each: one over products and launches means nothing."""
+    rows = (row for row in comparison.same_code if row[0].source == first)
+    entries = [entry for row in rows for entry in row if entry.source == name]
+    if not entries:
+        return f"{name} has no case that ran the same code as in {first}."
+    parts: dict[str, list[float]] = {}
+    for entry in entries:
+        parts.setdefault(_part(entry.score), []).append(entry.ratio or 1)
+    means = {part: f"{statistics.geometric_mean(ratios):.2f}x" for part, ratios in parts.items()}
+    cases = f"the geometric mean of {len(entries)} cases" if len(entries) > 1 else "one case"
+    if "" in means:
+        speed = f"runs at {means['']} the rate of {first}"
+    else:
+        speed = f"against {first}: {', '.join(f'{part} {mean}' for part, mean in means.items())}"
+        cases = f"geometric means over {len(entries)} cases" if len(means) > 1 else cases
+    everything = (e for row in (*comparison.same_code, comparison.unmatched) for e in row)
+    others = sum(entry.source == name for entry in everything) - len(entries)
+    notes = [cases, f"{sum(entry.within_noise for entry in entries)} within the noise"]
+    notes += [f"{others} more cannot be compared"] * bool(others)
+    return f"On the same code, {name} {speed} ({'; '.join(notes)})."
+
+
+def _part(score: Score) -> str:
+    """Of the hardware. A benchmark has none."""
+    return "" if score.unit == IMAGES else score.task.partition(",")[0]
+
+
 def _machines(comparison: Comparison) -> Table:
     facts = [
-        system_facts(dataclasses.asdict(source.machine)) | {"Date": source.date[:10]}
+        system_facts(dataclasses.asdict(source.machine))
+        | {"Date": source.date[:10], "Verdict": source.verdict}
         for source in comparison.sources
     ]
     rows = [[part, *(one[part] for one in facts)] for part in facts[0]]
@@ -153,8 +173,8 @@ def _figures(comparison: Comparison, names: list[str]) -> list[Figure]:
 
 def _chart(score: Score) -> tuple[str, str]:
     """Its title and axis. Each part of the hardware has its own: memory would dwarf a link."""
-    part = "" if score.unit == IMAGES else f": {score.task.partition(',')[0]}"
-    return f"Each file's best{part}", score.unit + " (lower is better)" * score.lower_is_better
+    title = ": ".join(filter(None, ("Each file's best", _part(score))))
+    return title, score.unit + " (lower is better)" * score.lower_is_better
 
 
 def _bars(rows: Sequence[Row], names: list[str], lengths: list[list[float]]) -> list[Series]:

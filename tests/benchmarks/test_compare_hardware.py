@@ -38,6 +38,7 @@ def pair(tmp_path):
         (("collectives", 1, "bus_gb_per_second"), 2, 5, None),
         (("transfers", -1, "gb_per_second"), 0.5, 5, "50.0% slower"),
         (("linpack", 0, "tflops"), 0.5, 5, "50.0% slower"),
+        (("devices", 1, "tflops"), 0.5, 5, "50.0% slower"),
     ],
 )
 def test_a_regression_is_a_lower_rate_or_a_longer_time(pair, field, factor, threshold, loss):
@@ -52,11 +53,35 @@ def test_a_regression_is_a_lower_rate_or_a_longer_time(pair, field, factor, thre
         (("linpack", 0, "residual"), 16),
         (("linpack", 0, "residual"), None),
         (("collectives", 1, "wrong_values"), 1),
+        (("products", 3, "error"), 0.9),
+        (("products", 3, "error"), None),
+        (("devices", 0, "wrong_products"), 1),
     ],
 )
 def test_a_wrong_answer_has_no_rate(pair, field, value):
     (entry,) = compare(pair(*field, lambda _: value), 5).regressions
     assert (entry.score.rate, entry.score.status) == (None, "failed")
+
+
+def test_a_machine_that_failed_its_checks_does_not_pass_at_the_same_speed(cli, pair):
+    fault = {
+        "name": "ECC errors",
+        "status": "fail",
+        "reason": "3 uncorrected",
+        "device": "device 1",
+    }
+    old, new = pair(None, None, "checks", lambda checks: [*checks, fault])
+    status, out, _ = cli("compare", old, new, "--threshold", "5")
+    assert (status, "ECC errors, device 1: 3 uncorrected" in out) == (1, True)
+    assert cli("compare", old, new)[0] == cli("compare", new, old, "--threshold", "5")[0] == 0
+
+
+def test_the_headline_keeps_the_parts_apart(pair):
+    comparison = compare(pair("launch", None, "queued_us", lambda us: us / 4))
+    (headline,) = comparison_document(comparison).verdicts
+    assert all(part in headline for part in ("matrix product 1.00x", "launch 2.00x"))
+    wiring = comparison_document(compare(pair(None, None, "processes", lambda _: 2)))
+    assert "6 more cannot be compared" in wiring.verdicts[0]
 
 
 def test_half_the_latency_is_twice_the_speed(pair):

@@ -51,14 +51,16 @@ def test_hardware_opens_whole(cli):
     found = record["measurements"]
     largest = found["memory"][-4:] + found["patterns"] + found["transfers"][-4:]
     expected = {
-        "TFLOP/s": [one["tflops"] for one in found["products"] + found["linpack"]],
+        "TFLOP/s": [one["tflops"] for one in found["products"] + found["linpack"]]
+        + [min(one["tflops"] for one in found["devices"])],
         "GB/s": [one["gb_per_second"] for one in largest]
-        + [one["bus_gb_per_second"] for one in found["collectives"][1::2]],
+        + [one["bus_gb_per_second"] for one in found["collectives"][1::2]]
+        + [min(one["gb_per_second"] for one in found["devices"])],
         "us": [
             *found["launch"].values(),
             *(one["latency_us"] for one in found["collectives"][::2]),
         ],
     }
-    assert len(scores) == 5 + 2 + 4 + 5 + 4 + 2 + 6
+    assert len(scores) == 5 + 2 + 4 + 5 + 4 + 2 + 6 + 2
     for unit, figures in expected.items():
         assert sorted(s["rate"] for s in scores if s["unit"] == unit) == sorted(figures)
