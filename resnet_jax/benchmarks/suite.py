@@ -79,6 +79,8 @@ class Suite:
     results: list[Result]
     benchmark: str = "suite"
     format_version: int = conditions.FORMAT_VERSION
+    not_measured: list[str] = field(default_factory=list)
+    """The cases that any run in this folder selected, and that have no result yet."""
 
 
 def check_selection(selection: Selection) -> None:
@@ -111,11 +113,14 @@ def bench_suite(
     if earlier:
         _require_alike(earlier, suite)
     done = {result.case: result for result in earlier.results} if earlier else {}
+    cases = _cases(selection, machine, models)
+    selected = dict.fromkeys([*(earlier.not_measured if earlier else ()), *map(str, cases)])
 
     def so_far() -> Suite:
-        return dataclasses.replace(suite, results=with_scaling(list(done.values())))
+        results, names = with_scaling(list(done.values())), set(map(str, done))
+        missing = [name for name in selected if name not in names]
+        return dataclasses.replace(suite, results=results, not_measured=missing)
 
-    cases = _cases(selection, machine, models)
     due = [c for c in cases if selection.again or c not in done or done[c].status == "failed"]
     if len(due) < len(cases):
         log.info(f"{len(cases) - len(due)} of the {len(cases)} cases are done already.")

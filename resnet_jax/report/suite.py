@@ -16,6 +16,10 @@ _METHOD = (
     "A whole train step on synthetic data, each case in a process of its own. The rate is that of "
     "the median round; spread is the slowest round less the fastest, over the median."
 )
+_NOTHING_FITS = (
+    "Every case ran out of memory. Give a smaller --batch-size or, if another program held the "
+    "card, measure again with --again."
+)
 _FIGURES = {
     "Images/s": ",.1f",
     "Spread": ".1%",
@@ -33,7 +37,9 @@ def suite_document(suite: Suite) -> Document:
     changed = ", ".join(f"{key}={value}" for key, value in suite.settings.items())
     return Document(
         f"Training speed of {card(suite.machine)}",
-        [f"These settings are not the suite's own: {changed}."] * bool(changed)
+        [unfinished(suite.not_measured)] * bool(suite.not_measured)
+        + [_NOTHING_FITS] * ({result.status for result in suite.results} == {"out of memory"})
+        + [f"These settings are not the suite's own: {changed}."] * bool(changed)
         + [line for results in groups.values() for line in _verdict(results)],
         [_METHOD, f"Measured on {suite.date[:10]} with resnet-jax bench suite."],
         points=_problems(suite.results),

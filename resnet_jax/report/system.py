@@ -1,11 +1,12 @@
 """A machine and a run's state in words, for a record of any release."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from resnet_jax.measure.workload import OURS
 
 _PACKAGES = {"python": "Python", "jax": "JAX", "torch": "PyTorch"}
+_MOST_NAMED = 8
 
 
 def card(machine: dict[str, Any]) -> str:
@@ -41,8 +42,11 @@ def system_facts(machine: dict[str, Any], details: Iterable[dict[str, Any]] = ()
     return {name: str(value or "") for name, value in facts.items()}
 
 
-def unfinished(not_measured: Iterable[str], run: str = "This run") -> str:
-    return f"{run} is unfinished. Not measured: {', '.join(not_measured)}."
+def unfinished(not_measured: Sequence[str], run: str = "This run") -> str:
+    named, others = not_measured[:_MOST_NAMED], len(not_measured[_MOST_NAMED:])
+    between = "; " if any("," in name for name in named) else ", "
+    names = between.join([*named, *[f"and {others} more"] * bool(others)])
+    return f"{run} is unfinished. Not measured: {names}."
 
 
 def system_line(machine: dict[str, Any], details: Iterable[dict[str, Any]]) -> str:

@@ -44,7 +44,7 @@ def test_the_whole_suite_in_three_files(cli, card, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_suite_continues(cli, card, number):
+def test_an_interrupted_suite_continues(cli, card, number, tmp_path):
     card.faults["inception3"] = lambda: signal.raise_signal(number)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
     try:
@@ -52,9 +52,20 @@ def test_an_interrupted_suite_continues(cli, card, number):
     finally:
         signal.signal(signal.SIGINT, before)
     card.faults, card.asked = {}, []
+    assert "out is unfinished" in cli("compare", "out")[1]
+    missing = json.loads(cli(*ONE, "--models", "inception3")[1])["not_measured"]
+    assert (len(missing), missing[0]) == (4, "resnet-jax: inception4, bf16, batch 128")
+    assert "is unfinished" in (tmp_path / "out/summary.md").read_text()
     status, out, _ = cli(*ONE)
     assert (status, len(json.loads(out)["results"])) == (0, 7)
     assert (len(card.asked), card.asked[0][1].model.name) == (5, "inception3")
+    assert "unfinished" not in (tmp_path / "out/summary.md").read_text()
+
+
+def test_a_suite_says_so_if_nothing_fits(cli, card):
+    card.largest = 64
+    assert "Every case ran out of memory" in cli(*ONE, "--models", "vgg16,alexnet")[2]
+    assert "Every case" not in cli(*ONE, "--models", "ssd300")[2]
 
 
 def test_only_a_failure_is_tried_again(cli, card, tmp_path):
