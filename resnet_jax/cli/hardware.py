@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.cli import arguments, documents, output
+from resnet_jax.cli.keeping import signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.hardware.record import PARTS
@@ -51,7 +52,11 @@ def run(args: argparse.Namespace) -> int:
     leads = tasks.is_leader()
     stop = Stop(lambda text, status: output.fail(text, status, as_json=args.json and leads))
     stop.outcome, stop.advice = "Nothing was changed.", ""
-    with standard_output.reserved(), Cluster(stop, Config().cluster.timeout_seconds) as cluster:
+    with (
+        standard_output.reserved(),
+        Cluster(stop, Config().cluster.timeout_seconds) as cluster,
+        signals_interrupt("There is no verdict."),
+    ):
         record = survey(cluster, args.burn, args.skip)
     if leads:
         document = hardware_document(record)

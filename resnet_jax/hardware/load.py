@@ -75,12 +75,11 @@ def hold_load(devices: Sequence[Any], plan: Plan, burn_seconds: float) -> list[L
                 for worker in workers:
                     worker.sample()
             return [future.result() for future in running]
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Interrupted) as stop:
+            stopped_by = str(stop) or "Stopped by Ctrl-C. There is no verdict."
             if faults := [worker.fault for worker in workers if worker.fault]:
-                raise RunError(f"Stopped by Ctrl-C, and failed: {' '.join(faults)}") from None
-            raise Interrupted(
-                "Stopped by Ctrl-C. The load had shown no fault yet, but there is no verdict."
-            ) from None
+                raise RunError(f"{stopped_by} The load failed: {' '.join(faults)}") from None
+            raise Interrupted(f"{stopped_by} The load had shown no fault yet.") from None
         finally:
             stopped.set()
 

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import jax
 import msgspec
@@ -69,6 +70,23 @@ def test_a_burn_names_the_wrong_card_and_the_one_with_bad_memory(cli, small, mon
     assert err.count("Warning: Device") == 2  # said at once, and not only in the verdict
     assert {("memory pattern", second), ("load", first)} == with_status(out, "pass")
     assert "FAIL. Memory pattern, device 0 of process 0: 1 wrong" in err
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("fault", "expected"), [("", 75), ("Device 0 gave wrong words.", 1)])
+def test_a_burn_that_meets_a_time_limit_says_what_it_saw(cli, small, monkeypatch, fault, expected):
+    sample, signals = load._Worker.sample, [signal.SIGTERM]
+
+    def ended(self):
+        self.fault = fault
+        if signals:
+            signal.raise_signal(signals.pop())
+        return sample(self)
+
+    monkeypatch.setattr(load._Worker, "sample", ended)
+    status, _, err = cli(*ONLY_THE_LOAD, "--burn", "600")
+    assert (status, "Stopped by SIGTERM" in err) == (expected, True)
+    assert (fault or "no fault yet") in err
 
 
 @pytest.mark.cpu
