@@ -1,5 +1,6 @@
 """Moving batches to the devices ahead of the step that needs them."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,6 +25,9 @@ class Feed:
     """Keeps a few batches on the devices, and counts the time for which they were without work.
 
     `while_starved` is called a few times a second during a long wait, and may end it by raising.
+
+    Loading starts at once, but nothing goes to the devices until a batch is asked for. One that
+    arrived while the compiler tunes would lie amid its buffers, and cut the free memory in two.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class Feed:
     ) -> None:
         self.starved_seconds, self._while_starved = 0.0, while_starved
         self._batches, self._sharding = batches, sharding
+        self._asked = threading.Event()
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="feed")
         self._pending = deque(self._thread.submit(self._transfer) for _ in range(_AHEAD))
 
@@ -41,13 +46,16 @@ class Feed:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._asked.set()
+        self._thread.shutdown()
 
     def next(self, latest_result: Any = None) -> DeviceBatch:
         """The next images and labels. `latest_result` is an output of the last step dispatched.
 
         The host runs ahead of the devices, so its own waiting costs nothing until that is ready.
         """
+        self._asked.set()
         future = self._pending.popleft()
         self._pending.append(self._thread.submit(self._transfer))
         while not future.done():
@@ -62,5 +70,6 @@ class Feed:
 
     def _transfer(self) -> DeviceBatch:
         batch = next(self._batches)
+        self._asked.wait()
         with annotate("transfer"):
             return put(tuple(batch), self._sharding)

@@ -24,6 +24,7 @@ from resnet_jax.runtime.compiler import compile_program
 from resnet_jax.runtime.devices import DATA_AXIS, hopper_card, is_out_of_memory, put_whole
 from resnet_jax.runtime.graphs import FixedInputs
 from resnet_jax.runtime.precision import PRECISIONS
+from resnet_jax.runtime.scratch import keep_room
 from resnet_jax.training.device_step import DeviceStep
 from resnet_jax.training.image_tasks import image_task, input_shapes
 from resnet_jax.training.memory import Fit, MemoryPlan, Need, choose_plan
@@ -89,6 +90,7 @@ class TrainStep:
             )
         self._trees = jax.jit(self._variables.trees, out_shardings=self.replicated)
         self._fit: Fit | None = None
+        self._fences: list[Any] = []
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -175,6 +177,7 @@ class TrainStep:
             program = self._compile(loaded, self._fit.plan, graphs)
         else:
             self._fit, program = self._compile_to_fit(loaded, graphs)
+            self._keep_room(loaded, program)
         fixed = FixedInputs(self._window_shapes()) if self.plan.launch_bound else None
         return CompiledStep(program, fixed, self._fit)
 
@@ -194,6 +197,11 @@ class TrainStep:
         (limit,) = _largest_of_all_processes([-(limit_bytes(self.config, self.mesh) or math.inf)])
         allowed = int(-limit) if math.isfinite(limit) else None
         return choose_plan(self.config, self.platform, self.mesh.size, allowed, measure), latest[0]
+
+    def _keep_room(self, loaded: TrainState, program: jax.stages.Compiled) -> None:
+        need = self._need(loaded, program)
+        others = int(need.state + need.inputs) - _bytes_on_a_device(loaded)
+        self._fences = [keep_room(d, int(need.scratch), others) for d in self.mesh.local_devices]
 
     def _compile(self, loaded: TrainState, memory: MemoryPlan, graphs: bool) -> jax.stages.Compiled:
         with kernel_advice() if self.plan.hopper else contextlib.nullcontext():

@@ -1,5 +1,6 @@
 """The parts of the loop that must not wait for the device, against a device that we control."""
 
+import threading
 import time
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 
 from input_pipeline.loader import Batch
 from resnet_jax.errors import RunError
+from resnet_jax.training import feed as feeding
 from resnet_jax.training.divergence import PATIENCE_STEPS, StepWatch
 from resnet_jax.training.feed import Feed
 from resnet_jax.training.state import StepReport
@@ -63,3 +65,21 @@ def test_waiting_counts_only_while_the_device_is_idle(device_is_idle):
         labels = [int(feed.next(Result(0, device_is_idle))[1][0]) for _ in range(4)]
     assert labels == [0, 1, 2, 3]
     assert (feed.starved_seconds > 0) == device_is_idle
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_batches_load_at_once_but_wait_on_the_host_until_one_is_asked_for(monkeypatch, asks):
+    loaded, placed = threading.Event(), []
+
+    def batches():
+        while True:
+            loaded.set()
+            yield Batch(0, 0)
+
+    monkeypatch.setattr(feeding, "put", lambda batch, _: placed.append(batch) or batch)
+    with Feed(batches(), None) as feed:
+        assert loaded.wait(60)
+        time.sleep(0.1)
+        assert placed == []
+        if asks:
+            assert feed.next() == (0, 0)
