@@ -32,7 +32,8 @@ from resnet_jax.training.optimizer import Schedule, build_optimizer, head_only
 from resnet_jax.training.state import TrainState
 from resnet_jax.training.variables import ParameterServer, Replicated
 
-_WINDOWS_ALIVE = 8  # prefetched, or held by steps that are still queued
+# Eight are prefetched or held by queued programs. Four of training wait through validation.
+_WINDOWS_ALIVE = 12
 _FRAGMENTATION = 1.02
 
 
