@@ -101,6 +101,16 @@ def read_config(args: argparse.Namespace, *, tables: bool = False) -> Config:
     return config
 
 
+def read_measured_config(args: argparse.Namespace, *, tables: bool = False) -> Config:
+    """For timing a step: `model.weights` decides the network, as it does for `train`."""
+    config = read_config(args, tables=tables)
+    if not config.model.weights or takes_tables(config.model.name):
+        return config
+    from resnet_jax.training.finetune import as_trained
+
+    return as_trained(config)
+
+
 def list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
     """An argument type for a comma-separated choice."""
 

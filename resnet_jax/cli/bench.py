@@ -156,7 +156,7 @@ def run_infer(args: argparse.Namespace) -> int:
 
 
 def _read_workload(args: argparse.Namespace) -> tuple[Workload, RecordFile]:
-    config = arguments.read_config(args)
+    config = arguments.read_measured_config(args)
     file, num_classes = _record_file(config), classes_of(config)
     if "data.path" in arguments.changes(args):
         from resnet_jax.training.data import find_dataset

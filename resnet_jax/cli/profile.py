@@ -62,7 +62,7 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_profile(args: argparse.Namespace) -> int:
-    config = arguments.read_config(args, tables=True)
+    config = arguments.read_measured_config(args, tables=True)
     if args.steps > MOST_STEPS:
         raise InputError(f"--steps is {args.steps:,}, but a trace holds at most {MOST_STEPS:,}.")
     documents.check(args)

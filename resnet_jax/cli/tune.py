@@ -31,7 +31,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = arguments.read_config(args)
+    config = arguments.read_measured_config(args)
     from resnet_jax.benchmarks.tune import tune
 
     jobs = args.jobs or min(_MOST_JOBS, usable_cpus())

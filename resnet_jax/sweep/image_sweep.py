@@ -17,6 +17,7 @@ from resnet_jax.sweep.members import Member, program_of
 from resnet_jax.sweep.records import Choice, Trial
 from resnet_jax.sweep.workers import in_processes
 from resnet_jax.training import finetune
+from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.data import find_dataset, require_class_count, require_whole_batch
 from resnet_jax.training.run import require_classifier
 from resnet_jax.training.selection import choose_images
@@ -38,13 +39,18 @@ def in_own_folders(members: list[Member], workdir: Path) -> list[Member]:
     ]
 
 
-def with_their_weights_networks(members: list[Member], *, fresh: bool) -> list[Member]:
-    """As `train` does. The first member with each `model.weights` speaks for the others."""
-    decided: dict[str | None, dict[str, object]] = {}
-    for config in (member.config for member in members):
-        if config.model.weights not in decided:
-            begun = None if fresh else paths.work_folder(config)
-            decided[config.model.weights] = finetune.find_weights(config, begun)[0]
+def with_their_weights_networks(
+    members: list[Member], workdir: Path, *, fresh: bool
+) -> list[Member]:
+    """As `train` does. Once all members with the same weights have begun, those are not read."""
+    sharing = defaultdict(list)
+    for member in members:
+        sharing[member.config.model.weights].append(member)
+    decided = {}
+    for source, group in sharing.items():
+        folders = [records.member_folder(workdir, member.number) for member in group]
+        begun = not fresh and all(Checkpoints(folder).newest_first() for folder in folders)
+        decided[source] = finetune.find_weights(group[0].config, folders[0] if begun else None)[0]
     return [
         Member(m.number, finetune.adopt(m.config, decided[m.config.model.weights])) for m in members
     ]

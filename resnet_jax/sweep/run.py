@@ -119,7 +119,7 @@ def _folders(files: Iterable[str | None]) -> set[Path]:
 def _images(members: list[Member], workdir: Path, options: Options, asked: stop.Stop) -> None:
     from resnet_jax.sweep import image_sweep  # it loads Grain
 
-    members = image_sweep.with_their_weights_networks(members, fresh=options.fresh)
+    members = image_sweep.with_their_weights_networks(members, workdir, fresh=options.fresh)
     found = image_sweep.survey(members, workdir)
     plan = folder.make_plan(members, [(one.fingerprint, ()) for one in found], tables=False)
     members = image_sweep.in_own_folders(members, workdir)

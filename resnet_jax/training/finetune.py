@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +20,23 @@ _ARCHITECTURE = ("model.name", "model.stem", "model.width")
 log = logging.getLogger(__name__)
 
 
-def find_weights(config: Config, run: Path | None) -> tuple[dict[str, object], Trained | None]:
-    """The settings that the weights decide, and the weights.
+def find_weights(
+    config: Config, run: Path | None
+) -> tuple[dict[str, object], Callable[[], Trained] | None]:
+    """The settings that the weights decide, and a function that gives the weights.
 
     A `run` that has begun has both in its checkpoints, so it continues without file or network.
+    This starts no back end. That function may, as Orbax does, so call it once the mesh exists.
     """
     if not (source := config.model.weights):
         return {}, None
     if run and Checkpoints(run).newest_first():
         saved = newest_record(run)[1].settings
         return {key: saved[key] for key in _ARCHITECTURE if saved.get("model.weights")}, None
+    if Checkpoints(folder := Path(os.path.expanduser(source))).newest_first():
+        saved = newest_record(folder)[1].settings
+        decided = {key: saved[key] for key in _ARCHITECTURE}
+        return _announced(config, decided), lambda: load_trained(source)
     trained = load_trained(source)
     mean, std = trained.preprocessing.mean, trained.preprocessing.std
     if not np.allclose((mean, std), (MEAN_RGB, STD_RGB), atol=1e-3):
@@ -37,11 +45,15 @@ def find_weights(config: Config, run: Path | None) -> tuple[dict[str, object], T
             f"ImageNet's {MEAN_RGB} and {STD_RGB}. Give other model.weights."
         )
     decided = dict(zip(_ARCHITECTURE, dataclasses.astuple(trained.architecture), strict=True))
+    return _announced(config, decided), lambda: trained
+
+
+def _announced(config: Config, decided: dict[str, object]) -> dict[str, object]:
     if other := [
         f"{key}={value}" for key, value in decided.items() if settings(config)[key] != value
     ]:
         log.info(f"The network is that of the weights, so {' and '.join(other)}.")
-    return decided, trained
+    return decided
 
 
 def adopt(config: Config, decided: dict[str, object]) -> Config:
@@ -49,6 +61,15 @@ def adopt(config: Config, decided: dict[str, object]) -> Config:
     adopted = override(config, decided | {"data.image_size": config.data.image_size})
     check(adopted)
     return adopted
+
+
+def as_trained(config: Config) -> Config:
+    """The network that `train` would run, for a tool that needs none of the weights' values."""
+    try:
+        return adopt(config, find_weights(config, None)[0])
+    except InputError as error:
+        log.warning(f"Going on with {config.model.name}, as model.weights cannot be used. {error}")
+        return config
 
 
 def start_from(trained: Trained, state: TrainState, classes: Sequence[str]) -> TrainState:

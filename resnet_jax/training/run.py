@@ -49,13 +49,14 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
         if cluster.leads:
             paths.require_writable(workdir, "--workdir")
         begun = None if fresh else workdir
-        decided, trained = finetune.find_weights(config, begun) if cluster.leads else ({}, None)
+        decided, weights = finetune.find_weights(config, begun) if cluster.leads else ({}, None)
         if decided := cluster.share(decided):
             config = finetune.adopt(config, decided)
         try:
             with devices.memory_advice(config), contextlib.ExitStack() as stack:
                 step, loader = prepare(config, dataset, cluster)
                 stack.enter_context(loader)
+                trained = weights() if weights else None  # before --fresh may move them
                 keeper, start = Keeper(), None
                 if cluster.leads:
                     wanted = resume.new_record(step, dataset, cluster.size)

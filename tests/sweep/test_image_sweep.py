@@ -9,7 +9,7 @@ import pytest
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.errors import Interrupted, RunError
+from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.models.resnet import ARCHITECTURES
 from resnet_jax.runtime.stop import Stop
 from resnet_jax.sweep import image_loops, image_sweep, strategies
@@ -64,6 +64,23 @@ def test_export_takes_a_sweeps_best_member_or_the_one_asked_for(looped, cli):
         )
         files = ("w.safetensors", f"{looped.workdir}/members/{number}")
         jax.tree.map(np.testing.assert_array_equal, *(load_trained(f).variables for f in files))
+
+
+def test_only_a_sweeps_own_members_stand_in_for_the_weights(members, looped, tmp_path):
+    def width(workdir, source, *, fresh=False):
+        changes = {
+            "model.weights": source,
+            "model.width": 9,
+            "workdir": f"{looped.workdir}/members/0",
+        }
+        pair = [Member(m.number, override(m.config, changes)) for m in members[:2]]
+        found = image_sweep.with_their_weights_networks(pair, Path(workdir), fresh=fresh)
+        return found[1].config.model.width
+
+    assert width(tmp_path, f"{looped.workdir}/members/1") == 4  # not what the plain run says
+    assert width(looped.workdir, "gone.safetensors") == 9
+    with pytest.raises(InputError, match="does not exist"):
+        width(looped.workdir, "gone.safetensors", fresh=True)
 
 
 def test_members_fine_tune_a_frozen_backbone_on_growing_images(

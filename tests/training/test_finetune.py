@@ -1,7 +1,10 @@
 """Starting from trained weights, and the other settings of the fast recipes."""
 
 import dataclasses
+import json
 import random
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -20,6 +23,7 @@ from resnet_jax.training.resizing import resize, size_in_epoch
 from resnet_jax.training.state import TrainState
 from resnet_jax.training.step import TrainStep
 from resnet_jax.training.trained import load_trained
+from tests.benchmarks.conftest import card  # noqa: F401
 from tests.inference.conftest import random_weights
 from tests.training.small import small_config
 
@@ -62,6 +66,28 @@ def test_a_frozen_backbone_stays_while_the_head_learns_on_growing_images(
     first = TrainStep(adopted, 3, data_mesh(8)).initial_state().params["head"]
     assert 1e-3 < np.abs(head["bias"] - first["bias"]).max() < 1
     assert "model.weights" not in public_settings(config)
+
+
+def test_a_runs_network_is_found_before_jax_starts(finished):
+    """Or a memory limit would come too late, and one process of many would start it alone."""
+    program = """
+import sys, jax._src.xla_bridge as bridge
+from resnet_jax.config import Config, override
+from resnet_jax.training.finetune import find_weights
+decided, weights = find_weights(override(Config(), {"model.weights": sys.argv[1]}), None)
+assert decided["model.width"] == 4 and not bridge.backends_are_initialized()
+assert weights().architecture.name == decided["model.name"] == "resnet18"
+"""
+    subprocess.run([sys.executable, "-c", program, finished[1].workdir], check=True)
+
+
+def test_a_benchmark_times_the_weights_network(cli, card, pretrained, tmp_path):  # noqa: F811
+    write_weights(pretrained, tmp_path / "w.safetensors")
+    scan = ("bench", "train", "--config=finetune", "--batch-sizes=8", "--json", "--set")
+    found = json.loads(cli(*scan, "model.weights=w.safetensors")[1])["settings"]
+    assert [found[f"model.{key}"] for key in ("name", "stem", "width")] == ["resnet18", "small", 2]
+    status, _, said = cli(*scan, "model.weights=gone.safetensors")
+    assert (status, "Going on with resnet50" in said) == (0, True)
 
 
 def test_the_head_is_kept_for_the_same_classes_in_any_order(pretrained):
