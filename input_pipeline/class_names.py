@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from input_pipeline.index import Dataset
@@ -14,6 +15,14 @@ def imagenet_classes() -> dict[str, str]:
     """The name of each wnid of ImageNet-1k, in label order. Models on a hub come without them."""
     lines = Path(__file__).with_name("imagenet_classes.txt").read_text("utf-8").splitlines()
     return dict(line.split(" ", 1) for line in lines if not line.startswith("#"))
+
+
+def is_imagenet_list(names: Sequence[str]) -> bool:
+    """Whether these are its readable names in its order. Lists differ in synonyms and repeats."""
+    ours = imagenet_classes().values()
+    first_names = (name.partition(",")[0].strip().lower() for name in names)
+    same = sum(a == b.lower() for a, b in zip(first_names, ours, strict=False))
+    return len(names) == len(ours) and same >= 0.9 * len(ours)
 
 
 def readable_names(dataset: Dataset) -> dict[str, str]:

@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 def add_parser(commands: Any) -> None:
     parser = _add(commands, "evaluate", run_evaluate, "Score trained weights on labelled images.")
     parser.add_argument("--data", required=True, metavar="DIR", help="the data set's folder")
+    parser.add_argument(
+        "--by-number",
+        action="store_true",
+        help="the data's classes are numbers, and class N is the model's output N",
+    )
     _add_batch_size(parser)
     documents.add_arguments(parser)
 
@@ -105,7 +110,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
         if path:
             paths.require_outside(path.resolve(), found.root, flag)
     trained = _load(args)
-    split, what = choose_images(found, trained)
+    split, what = choose_images(found, trained, by_number=args.by_number)
     with output.progress("Scoring", len(split)) as advance:
         record = evaluate(trained, split, what, args.batch_size, advance)
     for reason in record.unreadable:

@@ -13,10 +13,11 @@ from input_pipeline.index import Split
 from input_pipeline.layouts import open_for_scoring
 from input_pipeline.layouts.classes import Found, Labelled, assemble
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.inference.classes import match_classes
+from resnet_jax.inference.classes import match_classes, number_classes
 from resnet_jax.inference.classifier import classify
 from resnet_jax.models.portable.trained import Preprocessing, Trained
 from resnet_jax.runtime import paths
+from resnet_jax.training.data import data_folder
 
 FORMAT_VERSION = 1
 CONFUSED_PAIRS = 50
@@ -62,12 +63,12 @@ class Evaluation:
 
 def find_images(data: str) -> Found:
     try:
-        return open_for_scoring(data, paths.cache_root() / "index")
+        return open_for_scoring(data_folder(data), paths.cache_root() / "index")
     except DataError as error:
         raise InputError(str(error)) from None
 
 
-def choose_images(found: Found, trained: Trained) -> tuple[Split, str]:
+def choose_images(found: Found, trained: Trained, *, by_number: bool = False) -> tuple[Split, str]:
     """Labelled with the model's outputs, and what they are in words."""
     for problem in found.problems:
         if problem.fatal:
@@ -81,7 +82,10 @@ def choose_images(found: Found, trained: Trained) -> tuple[Split, str]:
         chosen, what = found.train, "all the folder's images, as it has no validation split"
     if not chosen.classes:
         raise InputError(f"{found.root} has no validation images.")
-    outputs = match_classes(sorted(set(chosen.classes)), trained)
+    names = sorted(set(chosen.classes))
+    outputs = (
+        number_classes(names, trained) if by_number else match_classes(names, trained, found.order)
+    )
     return Split(chosen.records, np.array([outputs[c] for c in chosen.classes], np.int32)), what
 
 

@@ -27,7 +27,7 @@ def index_dataset(config: Config, *, allow_fatal_problems: bool = False) -> Data
     if path is None:
         raise InputError(f"The recipe {config.name} names no data. Give its folder with --data.")
     return open_dataset(
-        _demo_folder() if path == DEMO_DATA else path,
+        data_folder(path),
         holdout=config.data.holdout,
         cache_folder=paths.cache_root() / "index",
         allow_fatal_problems=allow_fatal_problems,
@@ -88,6 +88,11 @@ def build_loader(
         val_size=config.val_size,
     )
     return Loader(dataset, settings)
+
+
+def data_folder(path: str) -> str | Path:
+    """The demo's images are generated when they are first asked for."""
+    return _demo_folder() if path == DEMO_DATA else path
 
 
 def _demo_folder() -> Path:

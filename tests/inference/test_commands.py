@@ -5,8 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
+from input_pipeline.class_names import imagenet_classes
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.layouts import open_dataset
+from input_pipeline.layouts.classes import numbered_classes
 from resnet_jax.errors import InputError
 from resnet_jax.inference.classes import match_classes
 from resnet_jax.inference.evaluate import choose_images, find_images
@@ -81,6 +83,33 @@ def test_without_a_split_only_what_was_held_out_of_training_is_scored(narrow, sm
 def test_a_folder_with_one_split_is_enough(small_set, tmp_path):
     shutil.copytree(small_set / "val", tmp_path / "test")
     assert len(find_images(tmp_path).train.classes) == 15
+
+
+def test_the_demos_data_is_found_by_the_name_that_its_run_records():
+    assert len(find_images("generated:shapes").order) == 8
+
+
+def test_imagenets_list_settles_the_names_that_repeat(narrow):
+    """As in its parquet files. The model's outputs are in another order."""
+    wnids, names = zip(*imagenet_classes().items(), strict=True)
+    listed = list(numbered_classes([], names).values())
+    trained = dataclasses.replace(narrow, classes=wnids[::-1], class_names=names[::-1])
+    assert list(match_classes(listed, trained, listed).values()) == list(range(999, -1, -1))
+    with pytest.raises(InputError, match="cannot be matched"):
+        match_classes(listed, trained, sorted(listed))
+
+
+def test_numbers_stand_for_outputs_only_when_asked(cli, finished, small_set, tmp_path):
+    for number, folder in zip(("0", "01", "2"), sorted((small_set / "val").iterdir()), strict=True):
+        shutil.copytree(folder, tmp_path / "numbered" / number)
+    command = ("evaluate", finished[1].workdir, "--data", "numbered", "--json")
+    status, _, said = cli(*command)
+    assert (status, "give --by-number" in said) == (2, True)
+    loss = json.loads(cli(*command, "--by-number")[1])["loss"]
+    assert loss == pytest.approx(finished[1].best.val_loss, rel=1e-4)
+    (tmp_path / "numbered/2").rename(tmp_path / "numbered/3")
+    status, _, said = cli(*command, "--by-number")
+    assert (status, "from 0 to 2" in said) == (2, True)
 
 
 def test_classes_match_by_name_or_are_refused(narrow):

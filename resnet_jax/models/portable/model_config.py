@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from input_pipeline.class_names import imagenet_classes
+from input_pipeline.class_names import imagenet_classes, is_imagenet_list
 from resnet_jax.errors import InputError
 from resnet_jax.models.portable.trained import Preprocessing
 from resnet_jax.models.resnet import ARCHITECTURES
@@ -103,13 +103,8 @@ def _classes(
         log.info(f"{source} names no classes, so its {count:,} outputs are taken for ImageNet's.")
         return tuple(imagenet), tuple(imagenet.values())
     labels = labels or [str(index) for index in range(count)]
-    first_names = [label.partition(",")[0].strip() for label in labels]
-    if count == len(imagenet):
-        same = sum(
-            a.lower() == b.lower() for a, b in zip(first_names, imagenet.values(), strict=True)
-        )
-        if same >= 0.9 * count:
-            return tuple(imagenet), tuple(first_names)
+    if is_imagenet_list(labels):
+        return tuple(imagenet), tuple(label.partition(",")[0].strip() for label in labels)
     return tuple(labels), tuple(imagenet.get(label, label) for label in labels)
 
 
