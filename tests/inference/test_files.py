@@ -101,13 +101,16 @@ def test_every_tensor_that_does_not_fit_is_listed(narrow, tmp_path):
     tensors["layer1.0.se.fc1.weight"] = np.zeros(3, np.float32)
     tensors["conv1.weight"] = np.zeros((5, 3, 7, 7), np.float32)
     tensors["fc.bias"] = np.array([0, np.nan, 0], np.float32)
+    tensors |= {"step": np.array(7), "fc.weight": tensors["fc.weight"].astype(np.int8)}
     save_file(tensors, path := tmp_path / "odd.safetensors")
     with pytest.raises(InputError) as raised:
         read_weights(path)
-    assert str(raised.value).splitlines()[1:-1] == [
-        "  Missing: layer2.1.bn1.running_var",
-        "  Extra: layer1.0.se.fc1.weight",
+    missing, extra, *others = str(raised.value).splitlines()[1:-1]
+    assert missing == "  Missing: layer2.1.bn1.running_var"
+    assert set(extra.removeprefix("  Extra: ").split("; ")) == {"layer1.0.se.fc1.weight", "step"}
+    assert others == [
         "  Misshapen: conv1.weight is [5, 3, 7, 7], not [4, 3, 7, 7]",
+        "  Quantised, or not floating point: fc.weight",
         "  Not finite: fc.bias",
     ]
 

@@ -99,8 +99,8 @@ def _read(path: Path, source: str) -> tuple[names.Tensors, dict[str, str]]:
         elif kind := _TYPES.get(entry["dtype"]):
             values = np.frombuffer(entry["data"], kind).reshape(entry["shape"])
             tensors[name] = values.astype(np.float32, copy=False)
-        else:
-            raise InputError(f"{name} in {source} is {entry['dtype']}. Give unquantised weights.")
+        else:  # never used: it is listed with the other tensors that do not fit
+            tensors[name] = np.broadcast_to(np.int8(0), entry["shape"])
     return tensors, metadata
 
 

@@ -49,6 +49,9 @@ def from_torch(
             for name, shape in shapes.items()
             if name in tensors and tensors[name].shape != shape
         ],
+        "Quantised, or not floating point": [
+            name for name in shapes if name in tensors and tensors[name].dtype.kind != "f"
+        ],
         "Not finite": [name for name, value in tensors.items() if not np.isfinite(value).all()],
     }
     if lines := [f"  {kind}: {_some(names)}" for kind, names in faults.items() if names]:
