@@ -16,6 +16,10 @@ Name = Literal[
     "mlp",
 ]
 
+# ImageNet's channel statistics on the scale of 0 to 1, as torchvision uses them.
+MEAN_RGB = (0.485, 0.456, 0.406)
+STD_RGB = (0.229, 0.224, 0.225)
+
 
 class Network(NamedTuple):
     image_size: int

@@ -9,10 +9,7 @@ from torch import nn
 
 from resnet_jax.config import Config, ModelConfig
 from resnet_jax.measure.torch_ssd import Detector, multibox_loss
-from resnet_jax.networks import NETWORKS, is_resnet
-
-MEAN_RGB = (0.485, 0.456, 0.406)
-STD_RGB = (0.229, 0.224, 0.225)
+from resnet_jax.networks import MEAN_RGB, NETWORKS, STD_RGB, is_resnet
 
 
 def build_model(config: ModelConfig, num_classes: int) -> Any:

@@ -19,6 +19,7 @@ from resnet_jax.models.pieces import Conv, same
 from resnet_jax.ops.conv import Geometry, convolve, convolve_reference, stem_conv, subsample
 from resnet_jax.ops.hopper.dispatch import Runner
 from resnet_jax.ops.hopper.fusions import WIDEN, Operands
+from resnet_jax.ops.hopper.norm import rows_of
 from resnet_jax.ops.hopper.tiles import Shape
 from resnet_jax.ops.max_pool import Window
 from resnet_jax.ops.norm import EPSILON
@@ -107,11 +108,11 @@ class FastFoldedLayers(FoldedLayers):
         if needs_projection(skip, features, skip_stride):  # it joins the same product
             inputs["_skip"] = subsample(skip, skip_stride)
         else:
-            addend = _rows(skip)
+            addend = rows_of(skip)
         layers = [_fold(y, name, features, _padded(1, 1)) for name, y in inputs.items()]
         weights = np.concatenate([layer.kernel[0, 0] for layer in layers]).astype(x.dtype)
         bias: Any = sum(layer.bias for layer in layers)
-        factors = tuple(map(_rows, inputs.values()))
+        factors = tuple(map(rows_of, inputs.values()))
         operands = Operands(factors, weights, addend, vectors=(bias,))
         if self.run and self.run.choose(Shape.of(WIDEN, operands)):
             y = self.run(WIDEN, operands).value
@@ -127,8 +128,11 @@ class FastFoldedLayers(FoldedLayers):
     ) -> Array:
         if geometry != Geometry((1, 1)):
             return super()._layer(x, folded, geometry, skip, relu=relu)
-        weights, addend = folded.kernel[0, 0].astype(x.dtype), None if skip is None else _rows(skip)
-        y = _product(_rows(x), weights, folded.bias, addend, relu=relu)
+        weights, addend = (
+            folded.kernel[0, 0].astype(x.dtype),
+            None if skip is None else rows_of(skip),
+        )
+        y = _product(rows_of(x), weights, folded.bias, addend, relu=relu)
         return y.reshape(*x.shape[:-1], -1)
 
     def _convolve(self, x: Array, kernel: Any, geometry: Geometry) -> Array:
@@ -154,10 +158,6 @@ def _fold(
 
 def _padded(size: int, stride: int) -> Geometry:
     return same(0, size).geometry._replace(stride=stride)
-
-
-def _rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
 
 
 def _product(x: Array, weights: Any, bias: Any, addend: Array | None, *, relu: bool) -> Array:

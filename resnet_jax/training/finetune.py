@@ -10,7 +10,8 @@ import numpy as np
 
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError
-from resnet_jax.models.portable.trained import MEAN_RGB, STD_RGB, Trained
+from resnet_jax.models.portable.trained import Trained
+from resnet_jax.networks import MEAN_RGB, STD_RGB
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.state import TrainState
 from resnet_jax.training.trained import load_trained, newest_record

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from resnet_jax.models.portable import trained
+from resnet_jax import networks
 
-MEAN_RGB = 255 * np.array(trained.MEAN_RGB, np.float32)
-STD_RGB = 255 * np.array(trained.STD_RGB, np.float32)
+MEAN_RGB = 255 * np.array(networks.MEAN_RGB, np.float32)
+STD_RGB = 255 * np.array(networks.STD_RGB, np.float32)
 
 
 def normalize_images(images: Array) -> Array:

@@ -10,10 +10,7 @@ from resnet_jax.config import Config, ModelConfig
 from resnet_jax.models.build import Model, build_model
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.weights import Variables
-
-# ImageNet's channel statistics on the scale of 0 to 1, as torchvision uses them.
-MEAN_RGB = (0.485, 0.456, 0.406)
-STD_RGB = (0.229, 0.224, 0.225)
+from resnet_jax.networks import MEAN_RGB, STD_RGB
 
 Pixels = Annotated[int, Meta(ge=1, le=8192)]
 Positive = Annotated[float, Meta(gt=0)]
