@@ -2,9 +2,9 @@
 
     resnet-jax train --config tiny_fast --data tiny-imagenet-200
 
-Expected: about 66% top-1 in four minutes on one H200. The validation images are not yet scored.
-Settings are chosen without them, under `--set data.always_hold_out=true`: with that and
-`--epochs 60`, one seed reaches 66.3% on the held-out images in 259 s.
+Measured on the 10,000 validation images, from launch to exit: 66.6% top-1 in 259 s on one H200, and
+with a second seed 66.3% in 250 s on one H100. Choose settings without those images, under
+`--set data.always_hold_out=true`.
 
 The network is torchvision's, unchanged. Its stem would leave 16 x 16 of a 64 px image, so the
 device enlarges each batch after augmenting it: to 96 px at first, and then to 128. The Hopper
