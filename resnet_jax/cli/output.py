@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from resnet_jax.report.document import printable
+from resnet_jax.runtime import gpu_check
 from resnet_jax.runtime.console import PlainConsole
 
 
@@ -40,6 +41,7 @@ def show_log_messages() -> None:
         logger.setLevel(logging.INFO)
     # A full disk, which we report in a sentence, makes Orbax print a traceback for each array.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    gpu_check.hide_missing_driver()
     sys.unraisablehook = _unless_from_a_failed_save
 
 

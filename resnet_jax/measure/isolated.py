@@ -27,6 +27,7 @@ from resnet_jax.measure.inference import UNTRACED, Inference
 from resnet_jax.measure.input_rate import InputRate
 from resnet_jax.measure.timing import Measurement, Method
 from resnet_jax.measure.workload import Workload, classes_of
+from resnet_jax.runtime import gpu_check
 
 _KILLED = -9  # as the kernel and SLURM end a process that takes too much memory
 _SIGNAL_LAG_SECONDS = 1
@@ -228,4 +229,5 @@ def _answer(question: str, answer: str) -> None:
 
 
 if __name__ == "__main__":
+    gpu_check.hide_missing_driver()
     _answer(*sys.argv[1:])

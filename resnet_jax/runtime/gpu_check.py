@@ -30,6 +30,16 @@ def check_cpu_is_meant() -> None:
         )
 
 
+def hide_missing_driver() -> None:
+    """With the CUDA plugin and no card, as on a login node, JAX logs a traceback and goes on."""
+    logging.getLogger("jax._src.xla_bridge").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    no_driver = record.exc_info and "cuInit" in str(record.exc_info[1])
+    return not no_driver or bool(_vendor()) or "cuda" in os.environ.get("JAX_PLATFORMS", "")
+
+
 def why_gpu_is_unused() -> str | None:
     """JAX is on the CPU. None if there is no GPU, or if the user chose so."""
     return _diagnose()[0] if _vendor() and not _cpu_was_chosen() else None

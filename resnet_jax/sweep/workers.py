@@ -19,6 +19,7 @@ from typing import Any
 
 from resnet_jax import errors
 from resnet_jax.measure.faults import summarise
+from resnet_jax.runtime import gpu_check
 from resnet_jax.runtime.stop import Stop
 
 _SHARE_OF_THE_CARD = 0.75
@@ -91,6 +92,7 @@ def _serve(place: Path) -> int:
     logging.getLogger("resnet_jax").addHandler(logging.StreamHandler())
     logging.getLogger("resnet_jax").setLevel(logging.INFO)
     logging.getLogger("resnet_jax").propagate = False
+    gpu_check.hide_missing_driver()
     module, name, call = json.loads((place / "request").read_text())
     try:
         reply = {"result": getattr(importlib.import_module(module), name)(**call)}

@@ -1,3 +1,5 @@
+import logging
+
 import jax
 import numpy as np
 import pytest
@@ -92,3 +94,15 @@ def test_an_unused_amd_card_gets_no_advice_about_cuda(machine, tmp_path):
     assert "amd-smi" in gpu_check.cause_and_fix()
     machine.setenv("HIP_VISIBLE_DEVICES", "-1")
     assert "unset HIP_VISIBLE_DEVICES" in gpu_check.cause_and_fix()
+
+
+def test_a_missing_driver_is_news_only_where_there_is_a_card(machine, caplog, tmp_path):
+    def logged(reason):
+        caplog.clear()
+        logging.getLogger("jax._src.xla_bridge").error("plugin", exc_info=RuntimeError(reason))
+        return bool(caplog.records)
+
+    gpu_check.hide_missing_driver()
+    assert logged("operation cuInit(0) failed")
+    (tmp_path / "dev" / "nvidia0").unlink()
+    assert (logged("operation cuInit(0) failed"), logged("cuDNN is too old")) == (False, True)
