@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from resnet_jax.config import Config, check, override, settings
-from resnet_jax.errors import InputError
+from resnet_jax.errors import InputError, RunError
 from resnet_jax.models.portable.trained import Trained
 from resnet_jax.networks import MEAN_RGB, STD_RGB
 from resnet_jax.training.checkpoint import Checkpoints
@@ -68,7 +68,7 @@ def as_trained(config: Config) -> Config:
     """The network that `train` would run, for a tool that needs none of the weights' values."""
     try:
         return adopt(config, find_weights(config, None)[0])
-    except InputError as error:
+    except (InputError, RunError) as error:
         log.warning(f"Going on with {config.model.name}, as model.weights cannot be used. {error}")
         return config
 
