@@ -6,8 +6,8 @@ It trains at 160 px and, for the last quarter, at 192, and validates at 256. FFC
 top-1 with blur pooling and test-time flips, which this does without, so expect somewhat less. Its
 accuracy is unverified: this file has run only on a mock tree.
 
-On one H200 the step does a measured 16,326 images/s at 192 px, so the loader sets the pace. Its
-measured 12,644 images/s, from a packed set on 16 cores at 224 px, imply 70 minutes.
+On one H200 the step does a measured 16,326 images/s at 192 px, so the loader should set the pace.
+Its measured 12,644 images/s, from a packed set on 16 cores at 224 px, imply 70 minutes.
 """
 
 from resnet_jax.config import Config, DataConfig, ModelConfig, OptimizerConfig, ResizingConfig
