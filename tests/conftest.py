@@ -11,6 +11,7 @@ import pytest
 import resnet_jax
 from resnet_jax.cli import main
 from resnet_jax.config import override
+from resnet_jax.runtime import gpu_check
 from tests.datasets import snapshot, write_class_folders
 from tests.training.small import small_config
 
@@ -22,7 +23,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 # Most of the tests' time is in compiling tiny networks, and these make that four times as fast.
 # The demo runs without them. XLA reads its flags when the first back end starts.
-if not importlib.util.find_spec("jax_plugins"):
+if not (importlib.util.find_spec("jax_plugins") and gpu_check._vendor()):
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
     os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{older_emitters}")
 
