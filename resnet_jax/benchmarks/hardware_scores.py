@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from resnet_jax.benchmarks.score import Count, Rate, Score, Spread
 from resnet_jax.measure.workload import OURS
-from resnet_jax.runtime.cards import HPL_THRESHOLD, PRODUCT_TOLERANCES
+from resnet_jax.runtime.cards import HPL_THRESHOLD
+from resnet_jax.runtime.checks import product_is_right
 
 
 @dataclass(frozen=True)
@@ -60,17 +61,6 @@ class _Load:
 
 
 @dataclass(frozen=True)
-class Check:
-    name: str
-    status: str
-    reason: str
-    device: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.name}{f', {self.device}' if self.device else ''}: {self.reason}"
-
-
-@dataclass(frozen=True)
 class Measurements:
     products: list[_Product]
     memory: list[_Bandwidth]
@@ -86,8 +76,7 @@ def hardware_scores(found: Measurements, devices: int, processes: int) -> Iterat
     for p in {p.precision: p for p in sorted(found.products, key=lambda p: p.tflops)}.values():
         task, size = f"matrix product, {p.precision}", f"size {p.size:,}"
         score = Score(task, size, OURS, p.tflops, p.spread, "TFLOP/s", "ok", "", p.computed_as)
-        right = p.error is not None and p.error <= PRODUCT_TOLERANCES.get(p.precision, 0)
-        yield score if right else _wrong(score)
+        yield score if product_is_right(p.precision, p.error) else _wrong(score)
     # Every size, since two cards need not reach the same ones. The best of them is Rmax.
     for s in found.linpack:
         score = Score("Linpack, fp64", f"size {s.size:,}", OURS, s.tflops, s.spread, "TFLOP/s")

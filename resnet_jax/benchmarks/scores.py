@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from resnet_jax.benchmarks.hardware_scores import Check, Measurements, hardware_scores, load_scores
+from resnet_jax.benchmarks.hardware_scores import Measurements, hardware_scores, load_scores
 from resnet_jax.benchmarks.records import SUITE_FILE, convert, damaged, read_record
 from resnet_jax.benchmarks.score import Count, Rate, Score, Spread
 from resnet_jax.config import Config, settings
 from resnet_jax.measure.faults import Status
 from resnet_jax.networks import NETWORKS
+from resnet_jax.runtime.checks import Check
 
 # Other settings that change the work, by task. They are named where they are not the default.
 _NETWORK = ("model.stem", "model.width")

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from resnet_jax.hardware.record import Status
 from resnet_jax.runtime import reading
+from resnet_jax.runtime.checks import Status
 from resnet_jax.runtime.reading import Reading
 
 Outcome = tuple[Status, str] | None

@@ -3,12 +3,13 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from resnet_jax.errors import InputError
 from resnet_jax.runtime.cards import Card
+from resnet_jax.runtime.checks import Check, Status
 from resnet_jax.runtime.formats import refuse_newer
 from resnet_jax.runtime.reading import Reading
 
@@ -18,8 +19,6 @@ PARTS = ("products", "linpack", "memory", "transfers", "launch", "collectives", 
 """What may be skipped."""
 
 _MAX_BYTES = 2**26
-
-Status = Literal["pass", "warn", "fail", "not checked"]
 
 
 @dataclass(frozen=True)
@@ -111,14 +110,6 @@ class Load:
     def label(self) -> str:
         place = f" ({self.bus_id})" if self.bus_id else ""
         return f"device {self.device} of process {self.process}{place}"
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Status
-    reason: str
-    device: str | None = None
 
 
 @dataclass

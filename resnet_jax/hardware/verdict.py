@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from resnet_jax.hardware import health
-from resnet_jax.hardware.record import Check, Load, Measurements, Status
+from resnet_jax.hardware.record import Load, Measurements
 from resnet_jax.runtime import cards
-from resnet_jax.runtime.cards import HPL_THRESHOLD, PRODUCT_TOLERANCES
+from resnet_jax.runtime.cards import HPL_THRESHOLD
+from resnet_jax.runtime.checks import Check, Status, product_is_right
 
 # Each rate of a `Load`, with the shares of its data sheet's below which it warns and fails.
 # Products on real data are held far below the data sheet by the power limit.
@@ -36,9 +37,7 @@ def judge(found: Measurements, sheet: cards.Card | None) -> list[Check]:
 def _results(found: Measurements) -> Iterator[Check]:
     if found.products:
         wrong = ", ".join(
-            p.precision
-            for p in found.products
-            if p.error is None or p.error > PRODUCT_TOLERANCES[p.precision]
+            p.precision for p in found.products if not product_is_right(p.precision, p.error)
         )
         reason = f"wrong in {wrong}" if wrong else "they agree with float64 on the host"
         yield Check("products", "fail" if wrong else "pass", reason)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from resnet_jax.hardware.nccl_search import MIN_GAIN, describe
-from resnet_jax.hardware.record import Bandwidth, Check, Hardware, Load, Measurements
+from resnet_jax.hardware.record import Bandwidth, Hardware, Load, Measurements
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
+from resnet_jax.runtime.checks import Check
 
 _RATE, _SHARE, _SPREAD = ",.1f", ".0%", ".1%"
 
@@ -29,21 +30,17 @@ def _verdict(checks: Sequence[Check], verdict: str) -> str:
         return sum(check.status == status for check in checks)
 
     causes = [check for check in checks if check.status == verdict != "pass"]
-    cause = f"{_line(causes[0])}. " if causes else ""
+    cause = f"{causes[0]}. " if causes else ""
     return (
         f"{verdict.upper()}. {cause[:1].upper()}{cause[1:]}Checks: {count('fail')} failed, "
         f"{count('warn')} warned, {count('pass')} passed, {count('not checked')} not checked."
     )
 
 
-def _line(check: Check) -> str:
-    return f"{check.name}{f', {check.device}' if check.device else ''}: {check.reason}"
-
-
 def _points(record: Hardware) -> list[Point]:
     points = []
     for status, title in (("fail", "Failed"), ("warn", "Warnings")):
-        if lines := [_line(check) for check in record.checks if check.status == status]:
+        if lines := [str(check) for check in record.checks if check.status == status]:
             points.append(Point(title, lines))
     for status, title in (("not checked", "Not checked"), ("pass", "Passed")):
         devices: dict[tuple[str, str], list[str | None]] = defaultdict(list)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 HPL_THRESHOLD = 16
 """A Linpack rate counts only with a scaled residual below this."""
-PRODUCT_TOLERANCES = {"fp64": 1e-12, "fp32": 5e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2}
-"""And a matrix product's with a relative error up to this: several times what rounding gives."""
 
 
 @dataclass(frozen=True)
