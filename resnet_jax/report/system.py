@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from resnet_jax.measure.workload import OURS
+from resnet_jax.runtime.text import first_few
 
 _PACKAGES = {"python": "Python", "jax": "JAX", "torch": "PyTorch"}
 _MOST_NAMED = 8
@@ -43,10 +44,8 @@ def system_facts(machine: dict[str, Any], details: Iterable[dict[str, Any]] = ()
 
 
 def unfinished(not_measured: Sequence[str], run: str = "This run") -> str:
-    named, others = not_measured[:_MOST_NAMED], len(not_measured[_MOST_NAMED:])
-    between = "; " if any("," in name for name in named) else ", "
-    names = between.join([*named, *[f"and {others} more"] * bool(others)])
-    return f"{run} is unfinished. Not measured: {names}."
+    between = "; " if any("," in name for name in not_measured[:_MOST_NAMED]) else ", "
+    return f"{run} is unfinished. Not measured: {first_few(not_measured, _MOST_NAMED, between)}."
 
 
 def system_line(machine: dict[str, Any], details: Iterable[dict[str, Any]]) -> str:

@@ -1,11 +1,18 @@
 """Users' text, such as a file's name, made safe to show."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
 def printable(value: object) -> str:
     """A name may hold anything: control characters would act on a terminal, or break an SVG."""
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in str(value))
+
+
+def first_few(names: Sequence[str], most: int, between: str) -> str:
+    """A list that ends in a count of the rest."""
+    rest = [f"and {len(names) - most:,} more"] * (len(names) > most)
+    return between.join([*names[:most], *rest])
 
 
 def csv_cell(value: Any) -> Any:

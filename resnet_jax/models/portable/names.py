@@ -11,6 +11,7 @@ from resnet_jax.errors import InputError
 from resnet_jax.models.portable.trained import Architecture
 from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.models.weights import Variables, variable_shapes
+from resnet_jax.runtime.text import first_few
 
 COUNTER = "num_batches_tracked"
 """Each PyTorch norm has one. Nothing depends on it at a fixed momentum."""
@@ -54,7 +55,8 @@ def from_torch(
         ],
         "Not finite": [name for name, value in tensors.items() if not np.isfinite(value).all()],
     }
-    if lines := [f"  {kind}: {_some(names)}" for kind, names in faults.items() if names]:
+    lines = [f"  {kind}: {first_few(of, _LISTED, '; ')}" for kind, of in faults.items() if of]
+    if lines:
         raise InputError(
             f"{source} does not fit {architecture.name}, the nearest network:\n"
             + "\n".join(lines)
@@ -125,8 +127,3 @@ def _from_transformers(name: str) -> str:
     name = name.replace("shortcut.convolution", "downsample.0")
     name = name.replace("shortcut.normalization", "downsample.1")
     return re.sub(r"^classifier\.1\.", "fc.", name)
-
-
-def _some(names: list[str]) -> str:
-    more = f"; and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
-    return "; ".join(names[:_LISTED]) + more
