@@ -20,6 +20,7 @@ from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.measure.timing import Method
 from resnet_jax.measure.workload import Workload, classes_of
+from resnet_jax.models.weights import without_residuals
 from resnet_jax.networks import is_resnet
 from resnet_jax.runtime import allocator, devices
 from resnet_jax.runtime.compiler import enable_compile_cache
@@ -44,14 +45,9 @@ def gradient(config: Config) -> tuple[Gradient, str]:
     step = TrainStep(config, classes_of(config), mesh)
     state = step.initial_state()
     if is_resnet(config.model.name):
-        silent = TrainStep(
-            override(config, {"model.zero_init_residual": True}), step.num_classes, mesh
-        )
-        state = state._replace(
-            params=jax.tree.map(
-                lambda p, q: q + (p - q) / 10, state.params, silent.initial_state().params
-            )
-        )
+        silent = without_residuals(state.params)
+        quiet = jax.tree.map(lambda p, q: q + (p - q) / 10, state.params, silent)
+        state = state._replace(params=quiet)
     images, *targets = Workload(config, step.num_classes, Method()).synthetic_batch()
     corners = np.arange(images.shape[1]) // _PATCH
     window = [

@@ -128,10 +128,8 @@ class FastFoldedLayers(FoldedLayers):
     ) -> Array:
         if geometry != Geometry((1, 1)):
             return super()._layer(x, folded, geometry, skip, relu=relu)
-        weights, addend = (
-            folded.kernel[0, 0].astype(x.dtype),
-            None if skip is None else rows_of(skip),
-        )
+        weights = folded.kernel[0, 0].astype(x.dtype)
+        addend = None if skip is None else rows_of(skip)
         y = _product(rows_of(x), weights, folded.bias, addend, relu=relu)
         return y.reshape(*x.shape[:-1], -1)
 

@@ -49,7 +49,9 @@ def with_their_weights_networks(
     decided = {}
     for source, group in sharing.items():
         folders = [records.member_folder(workdir, member.number) for member in group]
-        begun = not fresh and all(Checkpoints(folder).newest_first() for folder in folders)
+        begun = (
+            source and not fresh and all(Checkpoints(folder).newest_first() for folder in folders)
+        )
         decided[source] = finetune.find_weights(group[0].config, folders[0] if begun else None)[0]
     return [
         Member(m.number, finetune.adopt(m.config, decided[m.config.model.weights])) for m in members
