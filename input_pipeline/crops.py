@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.resize import resize, resize_bicubic
+from input_pipeline.resize import resize
 
 _ATTEMPTS = 10
-_WHOLE_UP_TO = 16  # crops long; a longer image is not worth resizing whole
 _AREA = (0.08, 1.0)
 _MAX_ASPECT = 4 / 3
 RESIZED_CROP_DRAWS = 2 + 2 * _ATTEMPTS
@@ -46,23 +45,17 @@ def validation_short_side(size: int, crop: str) -> int:
     return round(size / 0.875) if crop == "resized" else size
 
 
-def centre_crop(
-    image: np.ndarray, size: int, short_side: int, *, bicubic: bool = False
-) -> np.ndarray:
+def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:
     """torchvision's `Resize(short_side)` and then `CenterCrop(size)`."""
     height, width = image.shape[:2]
     if height == width == size == short_side:
         return image
     new_height, new_width = scaled_shape(height, width, short_side)
     top, left = round((new_height - size) / 2), round((new_width - size) / 2)
-    if bicubic and max(new_height, new_width) <= _WHOLE_UP_TO * size:
-        # A region's filter rounds differently, which moves a probability by up to 0.01.
-        whole = resize_bicubic(image, new_height, new_width, (0, 0, width, height))
-        return whole[top : top + size, left : left + size]
     x, y = width / new_width, height / new_height
     # Only the pixels that the crop keeps are computed.
     region = (left * x, top * y, min(size * x, width - left * x), min(size * y, height - top * y))
-    return (resize_bicubic if bicubic else resize)(image, size, size, region)
+    return resize(image, size, size, region)
 
 
 def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:

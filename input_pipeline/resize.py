@@ -16,7 +16,6 @@ from cykooz_resizer import (
     ResizeOptions,
     Resizer,
 )
-from PIL import Image
 
 
 class _Tools(threading.local):
@@ -45,13 +44,3 @@ def resize(
     options = ResizeOptions(_tools.filter, crop_box=CropBox(*region)) if region else _tools.whole
     _tools.resizer.resize(source, target, options)
     return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)
-
-
-def resize_bicubic(
-    image: np.ndarray, height: int, width: int, region: tuple[float, float, float, float]
-) -> np.ndarray:
-    """By Pillow itself, with which the models that ask for this filter were published."""
-    left, top, across, down = region
-    right, bottom = min(left + across, image.shape[1]), min(top + down, image.shape[0])
-    box = (left, top, right, bottom)
-    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC, box))

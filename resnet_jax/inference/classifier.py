@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from input_pipeline.centres import centre_or_reason
+from input_pipeline.centres import Centre, centre_or_reason
 from input_pipeline.parallel import Sources, in_order
-from resnet_jax.errors import RunError
+from resnet_jax.errors import InputError, RunError
 from resnet_jax.models.portable.trained import Trained
 from resnet_jax.runtime import devices
 from resnet_jax.runtime.compiler import compile_program, enable_compile_cache
@@ -25,6 +25,12 @@ def classify(trained: Trained, sources: Sources, batch_size: int | None) -> Iter
 
     In true float32 on one device, so the answer does not depend on the card.
     """
+    if trained.task == "regression":
+        raise InputError(
+            "These weights were trained for regression, so their outputs are no classes. "
+            "Give a classifier, or fine-tune them as one."
+        )
+    normalise = jax.nn.log_sigmoid if trained.task == "multilabel" else jax.nn.log_softmax
     mesh, view = devices.data_mesh(1, 1), trained.preprocessing
     device = mesh.devices.flat[0]
     usual = _BATCH_PIXELS.get(device.platform, _BATCH_PIXELS["gpu"]) // view.size**2
@@ -35,11 +41,12 @@ def classify(trained: Trained, sources: Sources, batch_size: int | None) -> Iter
 
     def log_probabilities(variables: Any, images: Array) -> Array:
         logits: Any = model.apply(variables, (images - mean) / std)
-        return jax.nn.log_softmax(logits)
+        return normalise(logits)
 
     enable_compile_cache()
     batch = np.zeros((rows, view.size, view.size, 3), np.uint8)
-    crop = functools.partial(centre_or_reason, view.size, view.short_side, view.interpolation)
+    centre = Centre(view.size, view.short_side, view.interpolation, view.library, view.squash)
+    crop = functools.partial(centre_or_reason, centre)
     try:
         variables = jax.device_put(trained.variables, device)
         with jax.default_matmul_precision("highest"):

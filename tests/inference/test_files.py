@@ -1,5 +1,6 @@
 """Weights out and in, against torchvision and safetensors' own readers."""
 
+import argparse
 import json
 import resource
 import shlex
@@ -116,10 +117,15 @@ def test_every_tensor_that_does_not_fit_is_listed(narrow, tmp_path):
 
 
 def test_a_pickle_is_refused_with_a_line_that_converts_it(torch, narrow, tmp_path):
-    """As a checkpoint of DDP's in bf16, under a name that a shell would split."""
+    """As timm's `train.py` saves a compiled model in bf16, under a name that a shell splits."""
     tensors = names.to_torch(narrow.variables)
-    state = {f"module.{name}": torch.tensor(t).bfloat16() for name, t in tensors.items()}
-    torch.save({"state_dict": state, "epoch": 3}, path := tmp_path / "it's a $model.pth")
+    state = {f"module._orig_mod.{name}": torch.tensor(t).bfloat16() for name, t in tensors.items()}
+    checkpoint = {
+        "args": argparse.Namespace(model="resnet18"),
+        "state_dict": {name: 2 * tensor for name, tensor in state.items()},
+        "state_dict_ema": state,
+    }
+    torch.save(checkpoint, path := tmp_path / "it's a $model.pth.tar")
     with pytest.raises(InputError, match="is a pickle") as raised:
         load_trained(str(path))
     program, *arguments = shlex.split(str(raised.value).splitlines()[-1])
@@ -127,7 +133,8 @@ def test_a_pickle_is_refused_with_a_line_that_converts_it(torch, narrow, tmp_pat
     subprocess.run([sys.executable, *arguments], check=True)
     converted = load_trained(arguments[-1])
     assert_trees_close(converted.variables, narrow.variables, 2**-8)
-    assert (converted.classes, converted.preprocessing) == (("0", "1", "2"), Preprocessing())
+    assert converted.classes == ("0", "1", "2")
+    assert converted.preprocessing == Preprocessing(library="torchvision")
 
 
 def test_a_damaged_or_newer_file_is_named(narrow, tmp_path):
@@ -162,9 +169,16 @@ TIMM = {
         ({"label_names": {"2": "z", "0": "n01443537", "1": "y"}}, None),
         ({"architecture": "resnetblur18"}, "is a resnetblur18"),
         ({"label_names": ["x"]}, "3 outputs, but its config names 1"),
-        ({"pretrained_cfg": TIMM | {"crop_mode": "squash"}}, "square crop"),
-        ({"pretrained_cfg": TIMM | {"crop_pct": 0}}, "cannot be used"),
-        ({"pretrained_cfg": TIMM | {"interpolation": "lanczos"}}, "lanczos"),
+        ({"pretrained_cfg": TIMM | {"crop_mode": "border"}}, "square crop"),
+        ({"pretrained_cfg": TIMM | {"crop_pct": -1}}, "cannot be used"),
+        ({"pretrained_cfg": TIMM | {"interpolation": "random"}}, "random"),
+        ({"architecture": "tv_resnet50", "model_args": {"drop_rate": 0.1, "aa_layer": None}}, None),
+        (
+            {"model_args": {"num_classes": 3, "output_stride": 8}},
+            "resnet18 with output_stride=8\\.",
+        ),
+        ({"model_args": {"avg_down": True}}, "avg_down=True"),
+        ({"global_pool": "max"}, "global_pool=max"),
     ],
 )
 def test_a_downloaded_folder_is_read_as_its_config_says(cli, narrow, tmp_path, changes, refusal):
@@ -177,7 +191,9 @@ def test_a_downloaded_folder_is_read_as_its_config_says(cli, narrow, tmp_path, c
             load_trained(str(tmp_path))
         return
     trained = load_trained(str(tmp_path))
-    assert trained.preprocessing == Preprocessing(160, 168, "bicubic", (0.5, 0.5, 0.5))
+    assert trained.preprocessing == Preprocessing(
+        160, 168, "bicubic", (0.5, 0.5, 0.5), library="torchvision"
+    )
     assert trained.class_names == ("goldfish", "y", "z")
     assert cli("export", tmp_path, "model.safetensors")[0] == 2
     assert cli("export", tmp_path, "out.safetensors")[0] == 0

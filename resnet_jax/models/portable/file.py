@@ -13,8 +13,8 @@ import safetensors
 import safetensors.numpy
 
 from resnet_jax.errors import InputError
-from resnet_jax.models.portable import model_config, names
-from resnet_jax.models.portable.trained import Architecture, Holdout, Preprocessing, Trained
+from resnet_jax.models.portable import binary, model_config, names
+from resnet_jax.models.portable.trained import Architecture, Holdout, Preprocessing, Task, Trained
 from resnet_jax.networks import NETWORKS
 from resnet_jax.runtime import paths
 from resnet_jax.runtime.formats import refuse_newer
@@ -24,11 +24,15 @@ PRODUCER = "resnet-jax"
 LARGEST_FILE = 2**32
 
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80")
+# timm's checkpoints hold their arguments as a Namespace, and timm too prefers averaged weights.
 _CONVERT = (
-    "import sys, torch, safetensors.torch as s; "
+    "import argparse, sys, torch, safetensors.torch as s; "
+    "torch.serialization.add_safe_globals([argparse.Namespace]); "
     "d = torch.load(sys.argv[1], 'cpu', weights_only=True); "
-    "d = next((d[k] for k in ('state_dict', 'model_state_dict', 'model') if k in d), d); "
-    "s.save_file({k: v.contiguous() for k, v in d.items()}, sys.argv[2])"
+    "keys = 'state_dict_ema', 'state_dict', 'model_state_dict', 'model'; "
+    "d = next((d[k] for k in keys if d.get(k)), d); "
+    "d = s.save({k: v.contiguous() for k, v in d.items()}); "
+    "open(sys.argv[2], 'xb').write(d)"
 )
 _TYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 
@@ -41,13 +45,14 @@ def write_weights(trained: Trained, path: Path) -> None:
         "class_names": trained.class_names,
         "preprocessing": trained.preprocessing,
         "holdout": trained.holdout,
+        "task": trained.task,
     }
     metadata = {"format": "pt", "producer": PRODUCER, "format_version": str(FORMAT_VERSION)}
     # Not msgspec's encoder: a class is named after a folder, whose name may be any bytes.
     metadata |= {
         key: json.dumps(value, default=dataclasses.asdict) for key, value in described.items()
     }
-    data = safetensors.numpy.save(names.to_torch(trained.variables), metadata)
+    data = safetensors.numpy.save(names.to_torch(binary.stored_variables(trained)), metadata)
     paths.write_bytes(path, data, durable=True)
 
 
@@ -56,16 +61,17 @@ def read_weights(path: Path, source: str | None = None) -> Trained:
     source = source or str(path)
     tensors, metadata = _read(path, source)
     if metadata.get("producer") == PRODUCER:
-        return _ours(tensors, metadata, source)
+        return binary.as_two_classes(_ours(tensors, metadata, source))
     tensors = names.as_torchvision(tensors, source)
     architecture, count = names.recognise(tensors)
     stated = model_config.read_config(path.parent, count, source)
     variables = names.from_torch(tensors, architecture, count, source)
-    return Trained(architecture, variables, *stated)
+    return binary.as_two_classes(Trained(architecture, variables, **stated._asdict()))
 
 
 def refuse_pickle(path: Path | str, source: str) -> InputError:
-    name = Path(path).stem.removeprefix("pytorch_")  # as the hub names the two
+    name = Path(Path(path).name.removesuffix(".tar")).stem  # timm's end in .pth.tar
+    name = name.removeprefix("pytorch_")  # as the hub names the two
     arguments = shlex.join([str(path), str(Path(path).with_name(f"{name}.safetensors"))])
     return InputError(
         f"{source} is a pickle, which can run any code, so it is not opened. If you trust it, "
@@ -119,6 +125,8 @@ def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Trai
     network = NETWORKS.get(architecture.name)
     if not network or network.detects or not classes or len(classes) != len(class_names):
         raise InputError(f"The metadata of {source} describes no classifier that this release has.")
-    variables = names.from_torch(tensors, architecture, len(classes), source)
+    task = field("task", Task) if "task" in metadata else "classes"
+    outputs = 1 if (task, len(classes)) == ("binary", 2) else len(classes)
+    variables = names.from_torch(tensors, architecture, outputs, source)
     preprocessing, holdout = field("preprocessing", Preprocessing), field("holdout", Holdout | None)
-    return Trained(architecture, variables, classes, class_names, preprocessing, holdout)
+    return Trained(architecture, variables, classes, class_names, preprocessing, holdout, task)

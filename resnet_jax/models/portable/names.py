@@ -19,7 +19,8 @@ COUNTER = "num_batches_tracked"
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _LAYERS = {"conv_skip": "downsample.0", "norm_skip": "downsample.1", "head": "fc"}
 _LAYERS |= {"conv": "conv1", "norm": "bn1"}
-_WRAPPERS = re.compile(r"^((module|_orig_mod|model)\.)+")  # of DDP, torch.compile and Lightning
+# Of DDP, Lightning and torch.compile, which may also wrap single blocks.
+_WRAPPERS = re.compile(r"^((module|_orig_mod|model)\.)+|\b_orig_mod\.")
 _BLOCK = r"^resnet\.encoder\.stages\.(\d{1,3})\.layers\.(\d{1,3})\."
 _LISTED = 12
 

@@ -14,6 +14,9 @@ from resnet_jax.networks import MEAN_RGB, STD_RGB
 
 Pixels = Annotated[int, Meta(ge=1, le=8192)]
 Positive = Annotated[float, Meta(gt=0)]
+Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+"""In the order in which Pillow numbers them."""
+Task = Literal["classes", "binary", "multilabel", "regression"]
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,21 @@ class Preprocessing:
 
     size: Pixels = 224
     short_side: Pixels = 256
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
     mean: tuple[float, float, float] = MEAN_RGB
     std: tuple[Positive, Positive, Positive] = STD_RGB
+    library: Literal["resnet-jax", "torchvision", "transformers"] = "resnet-jax"
+    """Whose rounding to follow in resizing and cropping. timm's are torchvision's."""
+    squash: bool = False
+    """The long side is resized to `short_side` too."""
 
     def __post_init__(self) -> None:
         if self.short_side < self.size:
             raise ValueError(f"a crop of {self.size} px does not fit {self.short_side} px")
 
     def __str__(self) -> str:
-        return f"short side to {self.short_side} px, {self.interpolation}; centre {self.size} px"
+        side = "each side" if self.squash else "short side"
+        return f"{side} to {self.short_side} px, {self.interpolation}; centre {self.size} px"
 
 
 @dataclass(frozen=True)
@@ -69,3 +77,5 @@ class Trained:
     """As people do."""
     preprocessing: Preprocessing
     holdout: Holdout | None = None
+    task: Task = "classes"
+    """`binary` stands for a single output, which is here the second of two, beside a zero."""
