@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from resnet_jax.config import Config, check, override
@@ -48,6 +49,19 @@ def add_config_arguments(
         if tables or flag != "--target":
             parser.add_argument(flag, dest=key, metavar=metavar, help=helps.get(flag[2:], text))
     add_set_argument(parser)
+
+
+def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace an output file that is not a report of ours; never an input",
+    )
+
+
+def user_path(text: str) -> Path:
+    """The shell leaves the `~` in `--flag=~/name`."""
+    return Path(os.path.expanduser(text))
 
 
 def add_restart_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from resnet_jax.cli import arguments, documents, output
 from resnet_jax.errors import InputError
 from resnet_jax.report.compare import comparison_document
 from resnet_jax.report.markdown import render_markdown
+from resnet_jax.report.recognise import is_comparison
 from resnet_jax.runtime import paths
 from resnet_jax.sweep.records import is_sweep
 
@@ -32,14 +33,16 @@ def add_parser(commands: Any) -> None:
         help="exit with status 1 if a case of ours is slower than the baseline's by more than "
         "this, or a later machine failed its checks",
     )
-    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables to post")
+    parser.add_argument(
+        "--markdown", type=arguments.user_path, metavar="FILE", help="write the tables to post"
+    )
     documents.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    documents.check(args, args.results)
+    documents.check(args, [path / SUITE_FILE if path.is_dir() else path for path in args.results])
     if args.markdown:
-        documents.check_file(args.markdown, "--markdown", "Markdown", (".md",), args.results)
+        args.guard.check(args.markdown, "--markdown", is_comparison)
     for path in args.results:
         _refuse_other_folder(path)
     comparison = compare(args.results, args.threshold)

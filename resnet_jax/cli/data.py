@@ -1,6 +1,7 @@
 """`resnet-jax data check` and `resnet-jax data pack`."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -11,7 +12,7 @@ from resnet_jax.cli import arguments, output
 from resnet_jax.config import Config, DataConfig, check, override
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.recipes import load_recipe
-from resnet_jax.runtime import paths
+from resnet_jax.runtime import outputs
 
 if TYPE_CHECKING:
     from input_pipeline.index import Dataset
@@ -27,6 +28,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("dir", metavar="DIR", help="the data set's folder")
     parser.add_argument("--list", action="store_true", help="list every image with its label")
     parser.add_argument("--sheet", metavar="FILE.png", help="draw augmented samples, labelled")
+    arguments.add_overwrite_argument(parser)
     _add_settings(parser)
 
     summary = "Write a data set as a few large files, which cluster file systems read faster."
@@ -72,7 +74,7 @@ def run_check(args: argparse.Namespace) -> int:
     except DataError as error:
         problems = [Problem("index", str(error), fatal=True)]
     else:
-        sheet = _sheet_path(args.sheet, dataset) if args.sheet else None
+        sheet = _sheet_path(args, dataset) if args.sheet else None
         with output.progress("Decoding", len(dataset.train) + len(dataset.val)) as advance:
             skip, workers = config.data.skip_unreadable, config.data.workers
             problems = find_problems(
@@ -95,12 +97,13 @@ def run_check(args: argparse.Namespace) -> int:
     return 0 if record["trainable"] else 1
 
 
-def _sheet_path(name: str, dataset: "Dataset") -> Path:
-    path = Path(os.path.expanduser(name)).resolve()
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg") or path.is_dir():
-        raise InputError(f"--sheet takes a file name that ends in .png or .jpg, not {name!r}.")
-    paths.require_outside(path, dataset.root, "--sheet")
-    paths.require_writable(path.parent, "--sheet")
+def _sheet_path(args: argparse.Namespace, dataset: "Dataset") -> Path:
+    from resnet_jax.report.contact_sheet import is_sheet
+
+    path = arguments.user_path(args.sheet).absolute()
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--sheet takes a name that ends in .png or .jpg, not {args.sheet!r}.")
+    outputs.Guard(args.overwrite, sealed=[dataset.root]).check(path, "--sheet", is_sheet)
     return path
 
 
@@ -113,12 +116,12 @@ def _draw_sheet(config: Config, dataset: "Dataset", path: Path) -> None:
     config = override(config, {"data.skip_unreadable": True, "data.cache": "off"})
     try:
         sheet = contact_sheet(augmented_samples(config, dataset, SAMPLES), readable_names(dataset))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sheet.save(path)
     except (DataError, OSError) as error:
         log.warning(f"Cannot draw {path}: {error}")
-    else:
-        log.info(f"Drew {path}")
+        return
+    sheet.save(encoded := io.BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG")
+    outputs.write(path, encoded.getvalue())
+    log.info(f"Drew {path}")
 
 
 def run_pack(args: argparse.Namespace) -> int:
@@ -130,8 +133,7 @@ def run_pack(args: argparse.Namespace) -> int:
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and packing never overwrites. Name a new folder.")
     dataset = find_dataset(config)
-    paths.require_outside(out.resolve(), dataset.root, "OUT")
-    paths.require_writable(out, "OUT")
+    outputs.Guard(sealed=[dataset.root]).check_folder(out, "OUT")
     # A time limit should leave no more behind than Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

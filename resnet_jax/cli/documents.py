@@ -5,64 +5,79 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from resnet_jax.cli import output
+from resnet_jax.cli import arguments, output
 from resnet_jax.errors import InputError
+from resnet_jax.report import recognise
 from resnet_jax.report.document import Document
 from resnet_jax.report.terminal import print_document
-from resnet_jax.runtime import paths
+from resnet_jax.runtime import outputs
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page that works offline")
+    path = arguments.user_path
+    parser.add_argument("--html", type=path, metavar="FILE", help="write a page that works offline")
     parser.add_argument(
-        "--export", type=Path, metavar="DIR", help="write each figure, and each table as CSV"
+        "--export", type=path, metavar="DIR", help="write each figure, and each table as CSV"
     )
     parser.add_argument(
         "--figure-format", choices=("svg", "pdf"), default="svg", help="for --export (default: svg)"
     )
+    arguments.add_overwrite_argument(parser)
 
 
-def check(args: argparse.Namespace, inputs: Sequence[Path] = ()) -> None:
-    """Before the work, so that a slip costs nothing."""
-    if args.html:
-        check_file(args.html, "--html", "a page", (".html", ".htm"), inputs)
-    if args.export:
-        paths.require_writable(args.export.absolute(), "--export")
-
-
-def check_file(
-    path: Path, flag: str, kind: str, suffixes: Sequence[str], inputs: Sequence[Path]
+def check(
+    args: argparse.Namespace,
+    inputs: Sequence[Path] = (),
+    *,
+    sealed: Sequence[Path] = (),
+    tables: Sequence[str] = (),
+    figures: Sequence[str] = (),
 ) -> None:
-    if path.is_dir():
-        raise InputError(f"{flag} takes a file's name, but {path} is a folder.")
-    is_input = path.resolve() in [one.resolve() for one in inputs]
-    if is_input or (path.exists() and path.suffix.lower() not in suffixes):
-        raise InputError(f"{path} is not {kind}, so it is not replaced. Give another {flag}.")
-    paths.require_writable(path.absolute().parent, flag)
+    """Before the work, so that a slip costs nothing. Leaves `args.guard` for later outputs.
+
+    `tables` and `figures` are the keys of those that the document is known to get.
+    """
+    flags = vars(args)
+    read = [Path(flags[name]) for name in ("config", "ceilings") if flags.get(name)]
+    args.guard = outputs.Guard(args.overwrite, [*inputs, *read], sealed)
+    named = [flags[name] for name in ("html", "export", "markdown", "out") if flags.get(name)]
+    if len({path.resolve() for path in named}) < len(named):
+        raise InputError("Two outputs have the same name. Give each its own.")
+    if args.html:
+        args.guard.check(args.html, "--html", recognise.is_page)
+    if args.export:
+        args.guard.check_folder(args.export, "--export")
+        names = [f"{key}.csv" for key in tables]
+        names += [f"{key}.{args.figure_format}" for key in figures]
+        _check_export(args, dict.fromkeys(names, b""))
+
+
+def _check_export(args: argparse.Namespace, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        is_report = recognise.table_like(data) if name.endswith(".csv") else recognise.is_figure
+        args.guard.check(args.export / name, "--export", is_report)
 
 
 def write_file(path: Path, text: str, what: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        paths.write_text(path, text)
-    except OSError as error:
-        raise paths.cannot_write(path, error) from None
+    outputs.write(path, text.encode())
     log.info(f"{what} is {path}")
 
 
 def publish(document: Document, args: argparse.Namespace, *, whole: bool = False) -> None:
+    """Follows `check`. No file is written unless all may be."""
     print_document(document, output.console(stderr=args.json), whole=whole)
+    if args.export:
+        from resnet_jax.report.export import render_files
+
+        _check_export(args, files := render_files(document, args.figure_format))
     if args.html:
         from resnet_jax.report.page import render_page
 
+        args.guard.check(args.html, "--html", recognise.is_page)  # hours may have passed
         write_file(args.html, render_page(document), "The page")
     if args.export:
-        from resnet_jax.report.export import export
-
-        try:
-            export(document, args.export, args.figure_format)
-        except OSError as error:
-            raise paths.cannot_write(error.filename or args.export, error) from None
+        for name, data in files.items():
+            outputs.write(args.export / name, data)
         log.info(f"The figures and tables are in {args.export}")

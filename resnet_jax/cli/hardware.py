@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from pathlib import Path
 from typing import Any
 
 from resnet_jax.cli import arguments, documents, output
@@ -10,10 +9,14 @@ from resnet_jax.cli.keeping import signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.hardware.record import PARTS
+from resnet_jax.report.recognise import is_hardware_record
 from resnet_jax.runtime import standard_output, tasks
 from resnet_jax.runtime.stop import Stop
 
 LONGEST_BURN_SECONDS = 7 * 24 * 3600
+
+_TABLES = ("products", "linpack", "memory", "patterns", "transfers", "devices")
+_FIGURES = ("memory", "transfers")
 
 
 def add_parser(commands: Any) -> None:
@@ -33,16 +36,18 @@ def add_parser(commands: Any) -> None:
         metavar="PARTS",
         help=f"leave out some of: {', '.join(PARTS)}",
     )
-    parser.add_argument("--out", type=Path, metavar="FILE.json", help="write the record")
+    parser.add_argument(
+        "--out", type=arguments.user_path, metavar="FILE.json", help="write the record"
+    )
     documents.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.burn > LONGEST_BURN_SECONDS:
         raise InputError(f"--burn is {args.burn:,} s, but the most is {LONGEST_BURN_SECONDS:,}.")
+    documents.check(args, tables=_TABLES, figures=_FIGURES)
     if args.out:
-        documents.check_file(args.out, "--out", "a JSON file", (".json",), ())
-    documents.check(args)
+        args.guard.check(args.out, "--out", is_hardware_record)
     if args.burn and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.88")  # for the pattern
     from resnet_jax.hardware.survey import survey

@@ -9,6 +9,7 @@ from resnet_jax.cli import arguments, documents, output
 from resnet_jax.profiling.runs import read_runs
 from resnet_jax.report.runs import runs_document
 from resnet_jax.report.sweep import with_sweeps
+from resnet_jax.runtime import paths
 from resnet_jax.sweep.records import is_sweep
 from resnet_jax.sweep.results import read_results
 
@@ -24,7 +25,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    documents.check(args)
+    documents.check(args, [folder / name for folder in args.workdirs for name in paths.RUN_FILES])
     runs = read_runs([folder for folder in args.workdirs if not is_sweep(folder)])
     folders = dict.fromkeys(folder.resolve() for folder in args.workdirs if is_sweep(folder))
     sweeps = list(map(read_results, folders))

@@ -12,12 +12,14 @@ from resnet_jax.cli.keeping import signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.measure.timing import Method
+from resnet_jax.report import recognise
 from resnet_jax.report.markdown import render_markdown
 from resnet_jax.report.spreadsheet import render_csv
 from resnet_jax.report.suite import results_table, suite_document
 from resnet_jax.report.terminal import print_document
 from resnet_jax.runtime import paths
 from resnet_jax.runtime.lock import FolderLock
+from resnet_jax.runtime.outputs import Guard
 
 _TABLE, _SUMMARY = "suite.csv", "summary.md"
 
@@ -50,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"for each device (default: the model's own, and on a CPU {suite.CPU_BATCH_SIZE})",
     )
     parser.add_argument("--again", action="store_true", help="also measure the cases that are done")
+    arguments.add_overwrite_argument(parser)
     arguments.add_set_argument(parser, "model.width=8")
 
 
@@ -71,7 +74,9 @@ def run(args: argparse.Namespace) -> int:
     )
     suite.check_selection(selection)
     folder = paths.work_folder(Config(name="suite", workdir=args.out))
-    paths.require_writable(folder, "--out")
+    guard = Guard(args.overwrite)
+    guard.check(folder / _TABLE, "--out", recognise.is_suite_table)
+    guard.check(folder / _SUMMARY, "--out", recognise.is_suite_summary)
     folder.mkdir(parents=True, exist_ok=True)
     outcome = "The finished cases are saved, and the same command continues the suite."
     with signals_interrupt(outcome), FolderLock(folder) as lock:
@@ -87,12 +92,6 @@ def run(args: argparse.Namespace) -> int:
 def _earlier(folder: Path) -> suite.Suite | None:
     path = folder / records.SUITE_FILE
     if not path.exists():
-        for other in (folder / _TABLE, folder / _SUMMARY):
-            if other.exists():
-                raise InputError(
-                    f"{other} has no {path.name} beside it, so it is not replaced. "
-                    "Give another --out."
-                )
         return None
     kind, fields = records.read_record(path)
     if kind != "suite":

@@ -49,9 +49,18 @@ def run(args: argparse.Namespace) -> int:
     members = expand(config, _grid(args), args.seeds)
     if args.fresh and args.part.of > 1:
         raise InputError("--fresh would move the other parts' work. Give another --workdir.")
-    documents.check(args)
     workdir = paths.work_folder(config)
     workdir = workdir if config.workdir else Path(f"{workdir}-sweep")
+    configs = [member.config for member in members]
+    data = [arguments.user_path(path) for path in {one.data.path for one in configs} if path]
+    weights = [arguments.user_path(path) for path in {one.model.weights for one in configs} if path]
+    documents.check(
+        args,
+        [*data, *filter(Path.is_file, weights), *(workdir / name for name in paths.RUN_FILES)],
+        sealed=list(filter(Path.is_dir, data)),
+        tables=("members", "ranking"),
+        figures=("val-loss", "train-loss"),
+    )
     from resnet_jax.sweep.run import Options, sweep
 
     options = Options(args.fresh, args.accept_changes, args.part, args.chunk, args.strategy)

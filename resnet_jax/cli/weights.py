@@ -13,6 +13,7 @@ from resnet_jax.errors import InputError
 from resnet_jax.report.document import printable
 from resnet_jax.report.evaluation import evaluation_document
 from resnet_jax.runtime import paths
+from resnet_jax.runtime.outputs import Guard
 
 if TYPE_CHECKING:
     from resnet_jax.models.portable.trained import Trained
@@ -48,9 +49,11 @@ def add_parser(commands: Any) -> None:
         help="classes to show (default: 5)",
     )
     _add_batch_size(parser)
+    arguments.add_overwrite_argument(parser)
 
     parser = _add(commands, "export", run_export, "Write weights to a file that PyTorch loads.")
     parser.add_argument("out", type=Path, metavar="OUT.safetensors", help="the file to write")
+    arguments.add_overwrite_argument(parser)
 
 
 def _add(
@@ -100,15 +103,13 @@ def _load(args: argparse.Namespace) -> "Trained":
 
 
 def run_evaluate(args: argparse.Namespace) -> int:
-    documents.check(args)
     if _is_for_tables(args):
         raise InputError(f"{args.weights} is a model of tables. Give a table to predict instead.")
     from resnet_jax.inference.evaluate import choose_images, evaluate, find_images
 
     found = find_images(args.data)
-    for flag, path in (("--html", args.html), ("--export", args.export)):
-        if path:
-            paths.require_outside(path.resolve(), found.root, flag)
+    read = paths.files_of_weights(arguments.user_path(args.weights))
+    documents.check(args, read, sealed=[found.root], tables=("classes", "confused"))
     trained = _load(args)
     split, what = choose_images(found, trained, by_number=args.by_number)
     with output.progress("Scoring", len(split)) as advance:
@@ -160,14 +161,9 @@ def run_export(args: argparse.Namespace) -> int:
     if out.suffix != ".safetensors" or out.is_dir():
         order = " The weights to read come first." * _looks_like_weights(str(out))
         raise InputError(f"The name of the file to write must end in .safetensors: {out}.{order}")
-    source = Path(os.path.expanduser(args.weights))
-    if (
-        out.resolve() in (source.resolve(), (source / "model.safetensors").resolve())
-        and out.exists()
-        and not (source / "checkpoints").is_dir()
-    ):
-        raise InputError(f"{out} is the file that is read. Give another name.")
-    paths.require_writable(out.absolute().parent, "OUT.safetensors")
+    source = arguments.user_path(args.weights)
+    guard = Guard(args.overwrite, paths.files_of_weights(source), paths.saves_in(source))
+    guard.check(out, "OUT.safetensors")
     if _is_for_tables(args):
         from resnet_jax.cli import tables
 

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -11,7 +10,6 @@ import numpy as np
 
 from resnet_jax.report.document import Document, Figure, printable
 from resnet_jax.report.spreadsheet import render_csv
-from resnet_jax.runtime import paths
 
 _STYLE: Any = {
     "text.parse_math": False,  # a name may hold dollar signs
@@ -24,16 +22,16 @@ _STYLE: Any = {
 _MARKS = {"line": "-", "dashes": "--", "points": "o", "crosses": "x"}
 
 
-def export(document: Document, folder: Path, figure_format: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for table in document.tables:
-        paths.write_text(folder / f"{table.key}.csv", render_csv(table))
+def render_files(document: Document, figure_format: str) -> dict[str, bytes]:
+    """By their names."""
+    files = {f"{table.key}.csv": render_csv(table).encode() for table in document.tables}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for figure in document.figures:
             drawn = io.BytesIO()
-            _draw(figure).savefig(drawn, format=figure_format)
-            paths.write_bytes(folder / f"{figure.key}.{figure_format}", drawn.getvalue())
+            _draw(figure).savefig(drawn, format=figure_format, metadata={"Creator": "resnet-jax"})
+            files[f"{figure.key}.{figure_format}"] = drawn.getvalue()
+    return files
 
 
 def _draw(figure: Figure) -> matplotlib.figure.Figure:

@@ -13,6 +13,11 @@ from resnet_jax.errors import InputError, RunError
 
 RUN_CONFIG = "config.json"
 RUN_CONFIG_VERSION = 1
+RUN_FILES = (
+    *(RUN_CONFIG, "training_log.csv", "system_log.csv", "checkpoints"),
+    *("sweep.json", "results.csv", "parts", "members"),
+)
+"""What a command that is given a work folder reads in it."""
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +25,21 @@ log = logging.getLogger(__name__)
 def work_folder(config: Config) -> Path:
     runs = Path(os.environ.get("RESNET_JAX_RUNS") or "checkpoints")
     return Path(os.path.expanduser(config.workdir or runs / config.name)).resolve()
+
+
+def files_of_weights(source: Path) -> list[Path]:
+    """What may be read of `WEIGHTS`: a work folder, a file, or a folder that holds one."""
+    if not source.is_dir():
+        return [source, source.parent / "config.json", source.parent / "preprocessor_config.json"]
+    if saves_in(source):
+        return [source / name for name in RUN_FILES if name != "members"]
+    return files_of_weights(source / "model.safetensors")
+
+
+def saves_in(workdir: Path) -> list[Path]:
+    """The folders that hold a run's or a sweep's checkpoints."""
+    patterns = ("checkpoints/[0-9]*/", "parts/*-of-*/", "members/*/checkpoints/")
+    return [folder for pattern in patterns for folder in workdir.glob(pattern)]
 
 
 def first_free(folder: Path, name: Callable[[int], str]) -> Path:

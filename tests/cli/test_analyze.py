@@ -80,10 +80,14 @@ def test_a_full_disk_is_named_with_what_to_do(cli, files, monkeypatch, flag, nam
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("resnet_jax.runtime.paths.write_text", full)
+    monkeypatch.setattr("resnet_jax.runtime.paths.write_bytes", full)
     status, _, said = cli("analyze", files[1], flag, name)
     said = " ".join(said.split())
-    assert (status, f"{name}: No space left" in said, "Make room" in said) == (1, True, True), said
+    assert (status, name in said and ": No space left" in said, "Make room" in said) == (
+        1,
+        True,
+        True,
+    ), said
 
 
 @pytest.mark.parametrize("cut", ["*.csv", "*.svg"])

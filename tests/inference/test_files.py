@@ -80,7 +80,7 @@ def test_an_export_that_fails_leaves_the_old_file(cli, narrow, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
-        status, _, said = cli("export", "in.safetensors", "out.safetensors")
+        status, _, said = cli("export", "in.safetensors", "out.safetensors", "--overwrite")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, "File too large" in said) == (1, True)

@@ -59,9 +59,8 @@ def test_a_member_on_a_shared_step_is_the_run_that_train_makes(looped, members, 
 
 def test_export_takes_a_sweeps_best_member_or_the_one_asked_for(looped, cli):
     for number, flags in ((looped.best_member, ()), (1 - looped.best_member, ("--member",))):
-        assert (
-            cli("export", looped.workdir, "w.safetensors", *flags, *[number] * len(flags))[0] == 0
-        )
+        chosen = (*flags, *[number] * len(flags), "--overwrite")
+        assert cli("export", looped.workdir, "w.safetensors", *chosen)[0] == 0
         files = ("w.safetensors", f"{looped.workdir}/members/{number}")
         jax.tree.map(np.testing.assert_array_equal, *(load_trained(f).variables for f in files))
 
