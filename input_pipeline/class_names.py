@@ -5,7 +5,9 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from input_pipeline.errors import DataError
 from input_pipeline.index import Dataset
+from input_pipeline.text_files import read_text
 
 _TABLES = ("words.txt", "LOC_synset_mapping.txt")
 
@@ -30,8 +32,8 @@ def readable_names(dataset: Dataset) -> dict[str, str]:
     names = {name: imagenet_classes().get(name, name) for name in dataset.classes}
     for folder in (dataset.root, *dataset.root.parents[:4]):
         for table in _TABLES:
-            with contextlib.suppress(OSError):
-                for line in (folder / table).read_text("utf-8-sig", "replace").splitlines():
+            with contextlib.suppress(DataError):
+                for line in read_text(folder / table).splitlines():
                     fields = line.split(maxsplit=1)
                     if len(fields) == 2 and fields[0] in names:
                         names[fields[0]] = fields[1].partition(",")[0]

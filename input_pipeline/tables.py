@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from input_pipeline import text_tables
+from input_pipeline import text_numbers, text_tables
 from input_pipeline.errors import DataError
 from input_pipeline.randomness import Stream, uniform
 
@@ -66,7 +66,7 @@ def read_table(path: Path, target: str | None, inputs: Sequence[str] = ()) -> Ta
             names, values = (_parquet if ending == ".parquet" else _npz)(path, choose)
             lines: Sequence[int] = range(1, len(values) + 1)
         else:
-            names, values, lines = text_tables.read(path, choose, target or next(iter(inputs), ""))
+            names, values, lines = text_numbers.read(path, choose, target or next(iter(inputs), ""))
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
     if not len(values):
@@ -74,7 +74,7 @@ def read_table(path: Path, target: str | None, inputs: Sequence[str] = ()) -> Ta
     for row, column in np.argwhere(~(np.abs(values) <= LARGEST))[:1]:
         value = values[row, column]
         what = "is empty or NaN" if np.isnan(value) else f"is {value:g}, beyond ±{LARGEST:g}"
-        raise text_tables.bad_cell(path, lines[row], names[column], what)
+        raise text_numbers.bad_cell(path, lines[row], names[column], what)
     return Table(tuple(names), values)
 
 
@@ -109,7 +109,7 @@ def _numbers(path: Path, name: str, column: np.ndarray) -> np.ndarray:
     if column.dtype.kind in "biuf":
         return column.astype(np.float64)
     cells = ["" if cell is None else str(cell) for cell in column]
-    return text_tables.numbers(path, name, cells, range(1, len(cells) + 1))
+    return text_numbers.numbers(path, name, cells, range(1, len(cells) + 1))
 
 
 def _parquet(path: Path, choose: _Choose) -> tuple[list[str], np.ndarray]:

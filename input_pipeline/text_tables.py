@@ -1,187 +1,181 @@
-"""Tables in text, as programs and spreadsheets save them. Nothing doubtful is guessed."""
+"""The one reader of tables in text, as programs and spreadsheets save them. Cells stay text."""
 
-import codecs
-import contextlib
 import csv
 import io
+import itertools
 import re
 import statistics
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from input_pipeline.errors import DataError
+from input_pipeline.text_files import read_text
 
-MAX_BYTES = 256 * 2**20
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.I)
 
 _SAMPLE_ROWS = 50
-_SEPARATORS = "\t;|,"
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.I)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_MINUS = "\N{MINUS SIGN}"
+_MARKS = "\t;|,"
+"""The comma comes last, since numbers may hold it too."""
+_SPLIT_NUMBER = re.compile(r"(^|,)[+-]?\d+,(\d+|\d{3}\.\d+)(,|$)")
+
+_IsKnown = Callable[[str], bool]
 
 
-def read(
-    path: Path, choose: Callable[[Sequence[str]], list[int]], known_name: str
-) -> tuple[list[str], np.ndarray, list[int]]:
-    """The chosen columns' names, their values, and each row's line in the file."""
-    text = _text(path)
-    separator = _separator(text, known_name)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        numbered = [(reader.line_num, row) for row in reader if "".join(row).strip()]
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}, is not a table's: {error}.") from None
-    if not numbered:
+@dataclass
+class TextTable:
+    separator: str
+    """A space stands for any run of spaces and tabs."""
+    header: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    """Those that hold anything, with no space around a cell."""
+    lines: list[int] = field(default_factory=list)
+    """Of the file, on which each row starts."""
+    empty_lines: list[int] = field(default_factory=list)
+    """Those of the rows whose cells are all empty. A blank line is one only in a single column."""
+
+
+def read_rows(path: Path, is_known: _IsKnown = lambda cell: False) -> TextTable:
+    """Every row, a title or header too. A cell that `is_known` shows what separates the cells."""
+    return _split(path, read_text(path), is_known)
+
+
+def read_text_table(path: Path, *names: str) -> TextTable:
+    """The header, and the rows below it, each as wide. Any of `names` helps to find the header."""
+    keys, text = set(map(name_key, names)), read_text(path)
+
+    def is_name(cell: str) -> bool:
+        return name_key(cell) in keys
+
+    table = _split(path, text, is_name)
+    if not table.rows:
         raise DataError(f"{path} is empty.")
-    first = _header(path, [row for _, row in numbered[:_SAMPLE_ROWS]], known_name)
-    header = [name.strip() for name in numbered[first][1]]
-    lines = [line for line, _ in numbered[first + 1 :]]
-    rows = [row for _, row in numbered[first + 1 :]]
-    previous = numbered[first][0]
-    for line, row in zip(lines, rows, strict=True):
-        if line > previous + 1:
-            _require_no_lost_rows(path, separator, header, row, line, previous)
-        previous = line
-        if len(row) != len(header):
-            if "".join(row[len(header) :]).strip():
-                raise DataError(
-                    f"{path}, row {line}, has {len(row)} cells, but the header has {len(header)}. "
-                    "If its numbers hold commas, save it with semicolons or tabs between cells."
-                )
-            row += [""] * (len(header) - len(row))
-    used = [n for n, name in enumerate(header) if name or any(row[n].strip() for row in rows)]
-    places = [used[n] for n in choose([header[n] for n in used])]
-    names, columns = [header[n] for n in places], [[row[n] for row in rows] for n in places]
-    doubtful = separator == ";" or (separator == "\t" and _may_group_by_points(rows, columns))
-    comma = _has_decimal_commas(path, doubtful, names, columns, lines)
-    values = [numbers(path, *pair, lines, comma) for pair in zip(names, columns, strict=True)]
-    return names, np.stack(values, axis=1), lines
-
-
-def numbers(
-    path: Path, name: str, cells: list[str], lines: Sequence[int], decimal_comma: bool = False
-) -> np.ndarray:
-    plain = [cell.replace(",", ".") for cell in cells] if decimal_comma else cells
-    if "_" not in "".join(plain):  # which Python would skip
-        with contextlib.suppress(ValueError):
-            return np.array(plain, np.float64)
-    plain = [cell.strip().replace(_MINUS, "-") for cell in plain]
-    for line, cell, given in zip(lines, plain, cells, strict=True):
-        if "," in cell or not _NUMBER.fullmatch(cell):
-            what = f"is {given[:40]!r}, not a number" if cell else "is empty"
-            raise bad_cell(path, line, name, what)
-    return np.array(plain, np.float64)
-
-
-def bad_cell(path: Path, row: int, column: str, what: str) -> DataError:
-    return DataError(
-        f"{path}, row {row}, column {column!r}, {what}. Correct it, or remove the row. "
-        "Training can leave out an input: list the others with --set data.inputs=A,B,C."
-    )
+    at = _header_row(path, table.rows[:_SAMPLE_ROWS], is_name)
+    table.header, top, bottom = table.rows[at], table.lines[at], table.lines[-1]
+    del table.rows[: at + 1], table.lines[: at + 1]
+    if table.separator == " " and table.header[0] == "#" and _widths(table) == {-1}:
+        del table.header[0]  # NumPy writes the header as a comment
+    elif _has_row_names(table, text):
+        table.header.insert(0, "")
+    table.empty_lines = [line for line in table.empty_lines if top < line < bottom]
+    _fit_to_header(path, table)
+    return table
 
 
 def name_key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """The same for all spellings of a column's name, with or without NumPy's comment sign."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removeprefix("# ")
 
 
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise DataError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Save it as parquet.")
-    data = path.read_bytes()
+def _split(path: Path, text: str, is_known: _IsKnown) -> TextTable:
+    table, line = TextTable(_separator(text, is_known)), 1
+    lines = io.StringIO(text, newline=None)
+    spaced = (one.replace("\t", " ").strip(" \n") + "\n" for one in lines)
+    source = spaced if table.separator == " " else lines
+    reader = csv.reader(source, delimiter=table.separator, skipinitialspace=True)
     try:
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what Excel writes on Windows
-    if "\0" in text:
-        raise DataError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
-    return text
+        for row in reader:
+            if reader.line_num > line and _holds_rows(row, table.separator, is_known):
+                raise DataError(
+                    f"{path}, row {line}, opens a quote that takes in the rows after it. "
+                    "Close that quote, or remove it."
+                )
+            if any(cells := [cell.strip() for cell in row]):
+                table.rows.append(cells)
+                table.lines.append(line)
+            elif row or (table.rows and len(table.rows[-1]) == 1):
+                table.empty_lines.append(line)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{path}, row {line}, is not a table's: {error}.") from None
+    return table
 
 
-def _require_no_lost_rows(
-    path: Path, separator: str, header: list[str], row: list[str], line: int, previous: int
-) -> None:
-    """For a row that ends on `line`, although the one before ended well before it."""
-    inner = [part for cell in row for part in re.split(r"\r\n?|\n", cell)[1:]]
-    for cells in (part.split(separator) for part in inner):
-        if len(cells) > 1 and any(_NUMBER.fullmatch(cell.strip()) for cell in cells):
-            raise DataError(
-                f"{path}, row {max(line - len(inner), previous + 1)}, opens a quote that takes in "
-                "the rows after it. Close that quote, or remove it."
-            )
-    if len(header) == 1 and not inner:  # with one column, an empty row is an empty cell
-        raise bad_cell(path, previous + 1, header[0], "is empty")
+def _separator(text: str, is_known: _IsKnown) -> str:
+    """One that sets a known cell apart, if any does, and that most lines have."""
+    filled = (line.rstrip("\n") for line in io.StringIO(text, None) if re.search(r"\w", line))
+    lines = list(itertools.islice(filled, _SAMPLE_ROWS))
+    unquoted = [re.sub(r'"[^"]*"', '""', line) for line in lines]
 
-
-def _separator(text: str, known_name: str) -> str:
-    """One that sets the name apart, if any does. The comma comes last: numbers may hold it too."""
-    lines = [line for line in text[: 2**20].splitlines() if re.search(r"\w", line)][:_SAMPLE_ROWS]
-
-    def parts_the_name(mark: str) -> bool:
+    def sets_apart(mark: str) -> bool:
         cells = (cell for line in lines if mark in line for cell in line.split(mark))
-        return name_key(known_name) in {name_key(cell.replace('"', "")) for cell in cells}
+        return any(is_known(cell.replace('"', "").strip()) for cell in cells)
 
-    marks = list(filter(parts_the_name, _SEPARATORS)) or list(_SEPARATORS)
-    lines = [re.sub(r'"[^"]*"', "", line) for line in lines]
-    for mark in marks:
-        count = sum(mark in line for line in lines)
-        if count > len(lines) / 2 or (count > 1 and mark in lines[-1]):
-            return mark
-    return marks[-1]
+    def is_common(has_it: list[bool]) -> bool:
+        return sum(has_it) > len(lines) / 2 or (sum(has_it) > 1 and has_it[-1])
+
+    marks = list(filter(sets_apart, _MARKS))
+    common = [mark for mark in marks or _MARKS if is_common([mark in line for line in unquoted])]
+    if not marks and is_common([len(line.split()) > 1 for line in unquoted]):
+        # Beside another mark, a space is part of a name.
+        plain = (a for a, b in zip(lines, unquoted, strict=True) if not set(b) & set(_MARKS))
+        words = (word for line in plain for word in re.findall(r'"[^"]*"|\S+', line))
+        if not common or any(is_known(word.strip('"')) for word in words):
+            return " "
+    return common[0] if common else (marks or _MARKS)[-1]
 
 
-def _header(path: Path, rows: list[list[str]], known_name: str) -> int:
-    """The first row that is as wide as the data, and if possible has the name. Titles are not."""
-    filled = [[cell for cell in row if cell.strip()] for row in rows]
+def _holds_rows(row: list[str], separator: str, is_known: _IsKnown) -> bool:
+    """Whether the further lines of a quoted cell look like rows, and not like a note."""
+    inner = (part.split(separator) for cell in row for part in cell.split("\n")[1:])
+    return any(
+        NUMBER.fullmatch(cell.strip()) or is_known(cell.strip())
+        for cells in inner
+        if len(cells) > 1
+        for cell in cells
+    )
+
+
+def _header_row(path: Path, rows: list[list[str]], is_name: _IsKnown) -> int:
+    """The first row that is as wide as the data, and if possible has a name. Titles are not."""
+    filled = [list(filter(None, row)) for row in rows]
     width = statistics.median_high(map(len, filled[len(filled) // 2 :]))
-    wide = [n for n, row in enumerate(rows) if len(filled[n]) + (not row[0].strip()) >= width]
-    named = [n for n, row in enumerate(filled) if name_key(known_name) in map(name_key, row)]
-    if found := [n for n in named if n in wide] or named:
-        return found[0]
-    if all(_NUMBER.fullmatch(cell.strip()) for cell in filled[wide[0]]):
+    wide = [n for n, row in enumerate(rows) if len(filled[n]) + (not row[0]) >= width]
+    widest_first = sorted(
+        range(len(rows)), key=lambda n: 0 if n in wide else width - len(filled[n])
+    )
+    for n in widest_first:
+        if any(map(is_name, filled[n])):
+            return n
+    if all(map(NUMBER.fullmatch, filled[wide[0]])):
+        if wide[0] and len(filled[wide[0] - 1]) == width - 1 > 1:
+            return wide[0] - 1  # above row names
         raise DataError(f"{path} has no header. Put a row of column names above the numbers.")
     return wide[0]
 
 
-def _may_group_by_points(rows: list[list[str]], columns: list[list[str]]) -> bool:
-    """Between tabs, `1.200` is doubtful beside a decimal comma, or in a column with a `950`."""
-    cells = (cell.strip() for row in rows[:_SAMPLE_ROWS] for cell in row)
-    decimal = (c for c in cells if "," in c and _NUMBER.fullmatch(c) and not _GROUPED.fullmatch(c))
-    return any(decimal) or any(
-        "." in "".join(column) and any(cell.strip().isdecimal() for cell in column)
-        for column in columns
-    )
+def _widths(table: TextTable) -> set[int]:
+    """By how many cells the rows are wider than the header."""
+    return {len(row) - len(table.header) for row in table.rows}
 
 
-def _has_decimal_commas(
-    path: Path, points_may_group: bool, names: list[str], columns: list[list[str]], lines: list[int]
-) -> bool:
-    """`1,234` may be a thousand or one, and so may `1.234` if `points_may_group`."""
+def _has_row_names(table: TextTable, text: str) -> bool:
+    """R starts each row with a name of its own, and has no cell for these in the header."""
+    if _widths(table) != {1} or not any(row[-1] for row in table.rows):
+        return False
+    names = {row[0] for row in table.rows}
+    if len(names) < len(table.rows):
+        return False
+    if re.search(f'[\r\n]"{re.escape(table.rows[0][0])}"', text):
+        return True
+    if table.separator == "," and all(_SPLIT_NUMBER.search(",".join(row)) for row in table.rows):
+        return False
+    return all(name.isdecimal() or not NUMBER.fullmatch(name) for name in names)
 
-    def holding(mark: str) -> list[tuple[int, str, str]]:
-        return [
-            (line, name, cell.strip())
-            for name, cells in zip(names, columns, strict=True)
-            if mark in "".join(cells)
-            for line, cell in zip(lines, cells, strict=True)
-            if mark in cell and _NUMBER.fullmatch(cell.strip().replace(_MINUS, "-"))
-        ]
 
-    commas = holding(",")
-    points = holding(".") if commas or points_may_group else []
-    if commas and points:
-        (line, name, cell), other = min(commas, points, key=len)[0], max(points, commas, key=len)[0]
-        cause = f"while row {other[0]} has {other[2]!r}"
-    elif (odd := points if points_may_group else commas) and all(
-        _GROUPED.fullmatch(cell) for _, _, cell in odd
-    ):
-        (line, name, cell), cause = odd[0], "and that mark may set off decimals or thousands"
-    else:
-        return bool(commas)
-    raise DataError(
-        f"{path}, row {line}, column {name!r}, is {cell!r}, {cause}. Save the table with commas "
-        "between cells, decimal points, and no thousands separators."
-    )
+def _fit_to_header(path: Path, table: TextTable) -> None:
+    width = len(table.header)
+    for line, row in zip(table.lines, table.rows, strict=True):
+        if len(row) == width:
+            continue
+        # Between spaces, nothing shows which of a short row's cells is the missing one.
+        if any(row[width:]) or table.separator == " ":
+            remedy = {
+                ",": "If its numbers hold commas, save it with semicolons or tabs between cells.",
+                " ": "Fill every cell, and put quotes around those that hold spaces.",
+            }.get(table.separator, "Give every column a name, or correct the row.")
+            raise DataError(
+                f"{path}, row {line}, has {len(row)} cells, but the header has {width}. {remedy}"
+            )
+        row[:] = row[:width] + [""] * (width - len(row))

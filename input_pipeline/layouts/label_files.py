@@ -1,18 +1,22 @@
 """Text files that give each image its class, as people and spreadsheets save them."""
 
-import codecs
-import csv
+import contextlib
+import functools
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from input_pipeline.errors import DataError
+from input_pipeline.layouts.image_names import ImageNames
 from input_pipeline.layouts.scan import IMAGE_ENDINGS
+from input_pipeline.text_tables import NUMBER, read_rows
 
-MAX_BYTES = 256 * 2**20
-
-_SEPARATORS = "\t;,|"
 _WORD = re.compile(r"""[^\s,;|"']+""")
+
+_Find = Callable[[str], list[int]]
 
 
 def classes_from_table(path: Path, images: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -20,99 +24,142 @@ def classes_from_table(path: Path, images: Sequence[str], known: Sequence[str]) 
 
     Rows are joined by name, never by position. Rows without an image (a title, a header, an image
     that is not there) are passed over. That is safe because every image must end up with exactly
-    one class.
+    one class. With no `known` classes, they are whatever the file gives.
     """
-    keys = [image_key(name) for name in images]
-    wanted, spellings = set(keys), {name.casefold(): name for name in known}
-    spellings |= {name: name for name in known}
-    seen: dict[str, tuple[str, int]] = {}
-    passed_over = ""
-    for line, text in lines(path):
-        if not (row := _row(text, wanted)):
-            passed_over = f" Line {line} ({text[:40]!r}) names none of the images."
-            continue
-        image, candidates = row
-        found = [
-            name for c in candidates if (name := spellings.get(c, spellings.get(c.casefold())))
-        ]
-        if not found:
-            what = f"the class {candidates[0]!r}" if candidates and candidates[0] else "no class"
-            raise DataError(
-                f"{path}, line {line}: {image} has {what}, but needs one of the training "
-                f"split's, such as {known[0]}. Correct the line, or remove the image."
-            )
-        for name in found:
-            first, first_line = seen.setdefault(image_key(image), (name, line))
+    file = _LabelFile(path, images, known)
+    first, *others = file.name_columns()
+    readings = []
+    for column in others:
+        with contextlib.suppress(DataError):
+            readings.append(file.classes(column))
+    try:
+        readings.append(file.classes(first))
+    except DataError:
+        if not readings:
+            raise
+    if any(reading != readings[0] for reading in readings):
+        raise DataError(
+            f"{path} has several columns that could name the images. Write the names with their "
+            "endings, or remove the column that counts the rows."
+        )
+    return readings[0]
+
+
+class _LabelFile:
+    def __init__(self, path: Path, images: Sequence[str], known: Sequence[str]) -> None:
+        self._path, self._images, self._known = path, images, known
+        self._spellings = {_nfc(name).casefold(): name for name in known}
+        self._spellings |= {_nfc(name): name for name in known}
+        self._find: _Find = functools.lru_cache(4096)(ImageNames(images).find)
+        table = read_rows(path, lambda cell: _is_file(cell) or bool(self._find(_unquoted(cell))))
+        self._spaced = table.separator == " "
+        self._lines, self._rows = table.lines, [self._cells(row) for row in table.rows]
+        self._follow_a_move()
+
+    def name_columns(self) -> list[int]:
+        """For names without an ending, which look like numbers or classes: where most fit."""
+        named: dict[int, set[int]] = defaultdict(set)
+        for row in self._rows:
+            if not any(map(_is_file, row)):
+                for column, cell in enumerate(row):
+                    named[column].update(self._find(cell))
+        if self._rows and not self._rows[0][0] and any(named[n] for n in list(named) if n):
+            named.pop(0, None)  # it has no header, so it counts the rows
+        most = max(map(len, named.values()), default=0)
+        return [column for column in sorted(named) if 0 < len(named[column]) == most] or [0]
+
+    def classes(self, column: int) -> list[str]:
+        seen: dict[int, tuple[str, int]] = {}
+        passed_over = ""
+        for line, row in zip(self._lines, self._rows, strict=True):
+            places = [n for n, cell in enumerate(row) if _is_file(cell)] or [column]
+            at = next((n for n in places if n < len(row) and self._find(row[n])), None)
+            if at is None:
+                passed_over = f" Line {line} ({' '.join(row)[:40]!r}) names none of the images."
+                continue
+            where = f"{self._path}, line {line}: {row[at]}"
+            image, *others = self._find(row[at])
+            if others:
+                raise DataError(
+                    f"{where} is ambiguous: it could be {self._images[image]} or "
+                    f"{self._images[others[0]]}. Write its whole name, with folder and ending."
+                )
+            name = self._class(where, row, at)
+            first, first_line = seen.setdefault(image, (name, line))
             if first != name:
                 raise DataError(
-                    f"{path}, line {line}: {image} is {name} here, but {first} on line "
-                    f"{first_line}. Remove one of them."
+                    f"{where} is {name} here, but {first} on line {first_line}. Remove one of them."
                 )
-    if missing := [name for name, key in zip(images, keys, strict=True) if key not in seen]:
-        raise DataError(
-            f"{path} has no line for {len(missing):,} of the {len(images):,} validation images, "
-            f"such as {missing[0]}. Each needs a line with its name and its class.{passed_over}"
-        )
-    return [seen[key][0] for key in keys]
+        if missing := [name for n, name in enumerate(self._images) if n not in seen]:
+            raise DataError(
+                f"{self._path} has no line for {len(missing):,} of the {len(self._images):,} "
+                f"validation images, such as {missing[0]}. Each needs a line with its name and "
+                f"its class.{passed_over}"
+            )
+        return [seen[n][0] for n in range(len(self._images))]
+
+    def _class(self, where: str, row: list[str], at: int) -> str:
+        """Numbers are boxes or count the rows, so one can be a class only right after the name."""
+        after = row[at + 1 :]
+        if self._spaced:  # a class of several words
+            words = list(itertools.takewhile(lambda cell: not NUMBER.fullmatch(cell), after))
+            if words and (not self._known or self._spelled(" ".join(words))):
+                after = [" ".join(words), *after[len(words) :]]
+        cells = after[:1] + [cell for cell in after[1:] + row[:at] if not NUMBER.fullmatch(cell)]
+        given = [part for cell in cells for part in _without_boxes(cell) if part]
+        found = list(dict.fromkeys(filter(None, map(self._spelled, given))))
+        if len(found) > 1:
+            raise DataError(f"{where} could be {found[0]} or {found[1]}. Leave only its class.")
+        if found:
+            return found[0]
+        what = f"the class {given[0]!r}" if given else "no class"
+        if self._known:
+            what += f", but needs one of the training split's, such as {self._known[0]}"
+        raise DataError(f"{where} has {what}. Correct the line, or remove the image.")
+
+    def _spelled(self, cell: str) -> str | None:
+        name = _nfc(cell)
+        if not self._known:
+            return name
+        return self._spellings.get(name) or self._spellings.get(name.casefold())
+
+    def _cells(self, row: list[str]) -> list[str]:
+        """A line that was added by hand, with spaces, or quoted whole, arrives as one cell."""
+        if len(filled := list(filter(None, row))) == 1 and not self._find(filled[0]):
+            return _WORD.findall(filled[0]) or row
+        return [cell.strip("'") if self._spaced else _unquoted(cell) for cell in row]
+
+    def _follow_a_move(self) -> None:
+        """A file whose paths all lie in one folder that is not here was written before a move."""
+        paths = [cell for row in self._rows for cell in row if _is_file(cell)]
+        folders = {path[: max(path.rfind("/"), path.rfind("\\")) + 1] for path in paths}
+        here = {image.rpartition("/")[0] for image in self._images}
+        if len(folders) == len(here) == 1 and not any(map(self._find, paths)):
+            find, (folder,) = self._find, folders
+            self._find = lambda name: find(name.removeprefix(folder))
 
 
-def _row(text: str, wanted: set[str]) -> tuple[str, list[str]] | None:
-    """A line's image, and what may be its class.
-
-    Numbers are boxes or count the rows, so one can be a class only right after the name.
-    """
-    for split in (_cells, words):
-        fields = split(text)
-        for at, image in enumerate(fields):
-            if image_key(image) in wanted:
-                others = [f for f in fields[at + 2 :] + fields[:at] if not f.isdecimal()]
-                cells = fields[at + 1 : at + 2] + others
-                return image, [part for cell in cells for part in _without_boxes(cell)]
-    return None
+def _is_file(cell: str) -> bool:
+    return _unquoted(cell).lower().endswith(IMAGE_ENDINGS)
 
 
-def _cells(text: str) -> list[str]:
-    """Between separators, so that a cell may be empty or hold spaces."""
-    separator = next((mark for mark in _SEPARATORS if mark in text), " ")
-    try:
-        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=separator != "\t"))
-    except csv.Error:
-        return []
-    return [cell.strip().strip("'") for cell in cells]
+def _unquoted(cell: str) -> str:
+    return cell[1:-1] if cell[:1] == cell[-1:] == "'" else cell
+
+
+def _nfc(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
 
 
 def _without_boxes(cell: str) -> list[str]:
     """Kaggle's cell is a class and four numbers, once for each object."""
-    parts = words(cell)
+    parts = _WORD.findall(cell)
     if len(parts) >= 5 and all(part.isdecimal() for part in parts[1:5]):
         return parts[::5]
     return [cell]
-
-
-def words(text: str) -> list[str]:
-    return _WORD.findall(text)
 
 
 def image_key(name: str) -> str:
     """An image's name without its folder, ending or letter case."""
     name = name.replace("\\", "/").rpartition("/")[2].casefold()
     return name.rpartition(".")[0] if name.endswith(IMAGE_ENDINGS) else name
-
-
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The number and the text of each line that holds more than separators."""
-    for number, line in enumerate(_text(path).splitlines(), start=1):
-        if _WORD.search(line):
-            yield number, line.strip()
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise DataError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a label file.")
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # what Excel writes on Windows

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from input_pipeline.errors import DataError
-from input_pipeline.layouts.label_files import classes_from_table, image_key, lines, words
+from input_pipeline.layouts.label_files import classes_from_table
 from input_pipeline.layouts.scan import Scanner
+from input_pipeline.text_tables import read_rows
 
 KAGGLE_LEVELS = ("imagenet_object_localization_patched2019", "ILSVRC", "Data", "CLS-LOC")
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -19,8 +20,10 @@ _DEVKIT = "ILSVRC2012_devkit_t12"
 
 class Source(NamedTuple):
     layout: str
+    path: Path
+    """The file or folder that the labels come from."""
     classes_of: Callable[[Sequence[str], Sequence[str]], list[str]]
-    """From the images' paths and the training classes to each image's class."""
+    """From the images' paths and the training classes, if there are any, to each image's class."""
 
 
 def find_source(val: Path, scanner: Scanner) -> Source | None:
@@ -29,20 +32,20 @@ def find_source(val: Path, scanner: Scanner) -> Source | None:
         return next(filter(None, found), None)
 
     if table := find("val_annotations.txt"):
-        return Source("tiny-imagenet", partial(classes_from_table, table))
+        return Source("tiny-imagenet", table, partial(classes_from_table, table))
     if table := find("LOC_val_solution.csv"):
-        return Source("imagenet-kaggle", partial(classes_from_table, table))
+        return Source("imagenet-kaggle", table, partial(classes_from_table, table))
     folders = ("", "data/", f"{_DEVKIT}/data/", f"{_DEVKIT}/{_DEVKIT}/data/", "devkit/data/")
     if truth := find(*(folder + _GROUND_TRUTH for folder in folders)):
-        return Source("imagenet-devkit", lambda images, _: _from_devkit(truth, images))
+        return Source("imagenet-devkit", truth, lambda images, _: _from_devkit(truth, images))
     if boxes := find("Annotations/CLS-LOC/val", "ILSVRC/Annotations/CLS-LOC/val"):
-        return Source("imagenet-kaggle", lambda images, _: [_from_xml(boxes, i) for i in images])
+        return Source("imagenet-kaggle", boxes, lambda images, _: _from_xml(boxes, images))
     return None
 
 
 def missing_source(val: Path, images: Sequence[str], scanner: Scanner) -> DataError:
     wanted = f"{val / 'val_annotations.txt'}, with an image's name and its class on each line"
-    if image_key(images[0]).startswith("ilsvrc"):
+    if Path(images[0]).name.lower().startswith("ilsvrc"):
         wanted = (
             f"Kaggle's LOC_val_solution.csv, or the unpacked {_DEVKIT} folder with its "
             f"data/{_GROUND_TRUTH} and data/meta.mat, in {val.parent}"
@@ -67,8 +70,7 @@ def _places(val: Path) -> Iterator[Path]:
 def _from_devkit(truth: Path, images: Sequence[str]) -> list[str]:
     """Line n holds the id of image n. The ids have an order of their own, so go by way of wnids."""
     wnids, classes = _devkit_wnids(truth.parent), list[str]()
-    for line, text in lines(truth):
-        fields = words(text)
+    for line, fields in _filled_cells(truth):
         if not classes and not fields[0].isdecimal():
             continue  # a header
         if len(fields) > 1 or not fields[0].isdecimal() or int(fields[0]) not in wnids:
@@ -79,7 +81,7 @@ def _from_devkit(truth: Path, images: Sequence[str]) -> list[str]:
         classes.append(wnids[int(fields[0])])
 
     def class_of(image: str) -> str:
-        number = re.fullmatch(r"ilsvrc2012_val_(\d+)", image_key(image))
+        number = re.fullmatch(r"ilsvrc2012_val_(\d+)", Path(image).stem.lower())
         if not number or not 1 <= int(number[1]) <= len(classes):
             raise DataError(f"{truth} has {len(classes):,} labels, and none is for {image}.")
         return classes[int(number[1]) - 1]
@@ -96,7 +98,7 @@ def _from_devkit(truth: Path, images: Sequence[str]) -> list[str]:
 def _devkit_wnids(folder: Path) -> dict[int, str]:
     meta, table = folder / "meta.mat", folder / "map_clsloc.txt"
     if not meta.exists() and table.exists():
-        rows = (words(text) for _, text in lines(table))
+        rows = (fields for _, fields in _filled_cells(table))
         return {int(f[1]): f[0].lower() for f in rows if f[1:] and f[1].isdecimal()}
     if not meta.exists():
         raise DataError(f"{meta} is missing, and the ids beside it mean nothing without it.")
@@ -109,8 +111,22 @@ def _devkit_wnids(folder: Path) -> dict[int, str]:
         raise DataError(f"{meta} is damaged ({error}). Restore it from the devkit.") from None
 
 
-def _from_xml(folder: Path, image: str) -> str:
-    path = folder / f"{Path(image).stem}.xml"
+def _filled_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
+    found = read_rows(path)
+    for line, row in zip(found.lines, found.rows, strict=True):
+        yield line, [cell.strip("'") for cell in row if cell]
+
+
+def _from_xml(folder: Path, images: Sequence[str]) -> list[str]:
+    owners: dict[Path, str] = {}
+    for image in images:
+        path = folder / f"{Path(image).stem}.xml"
+        if owners.setdefault(path, image) != image:
+            raise DataError(f"{path} could be for {owners[path]} or for {image}. Remove one image.")
+    return [_xml_class(path) for path in owners]
+
+
+def _xml_class(path: Path) -> str:
     try:
         wnid = ElementTree.parse(path).findtext("object/name", "").strip()
     except (OSError, ElementTree.ParseError):
