@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import random
+import re
 import socket
 import threading
 import time
@@ -94,7 +95,7 @@ class FolderLock:
 
     def _living_rival(self) -> Any:
         for path in sorted(self._folder.glob(f"{_PREFIX}*")):
-            if path == self._path:
+            if path == self._path or not re.fullmatch(rf"\{_PREFIX}[0-9a-f]+", path.name):
                 continue
             if (claim := _read(path)) is not None and self._is_alive(path, claim):
                 return claim

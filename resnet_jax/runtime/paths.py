@@ -44,7 +44,7 @@ def saves_in(workdir: Path) -> list[Path]:
 
 def first_free(folder: Path, name: Callable[[int], str]) -> Path:
     """The first of `name(0)`, `name(1)`... that `folder` does not hold."""
-    return next(path for n in itertools.count() if not (path := folder / name(n)).exists())
+    return next(path for n in itertools.count() if not os.path.lexists(path := folder / name(n)))
 
 
 def cache_root() -> Path:

@@ -1,5 +1,6 @@
 """Folders that appear whole or not at all, and whose damage shows."""
 
+import contextlib
 import json
 import os
 import zlib
@@ -31,6 +32,14 @@ def damage(folder: Path) -> str | None:
     except (ValueError, AttributeError):
         return f"{SEAL} is garbled"
     return None
+
+
+def has_additions(folder: Path) -> bool:
+    """Whether somebody has put a file into a sealed folder."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        listed = {folder / name for name in (SEAL, *json.loads((folder / SEAL).read_bytes()))}
+        return any(path.is_file() and path not in listed for path in folder.rglob("*"))
+    return False
 
 
 def _checksum(path: Path) -> list[int]:

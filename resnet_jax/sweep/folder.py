@@ -1,7 +1,6 @@
 """Claiming a part of a sweep's folder, and whether a command may continue what it holds."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import paths, slurm
+from resnet_jax.runtime import paths, run_files, slurm
 from resnet_jax.runtime.lock import FolderLock
 from resnet_jax.runtime.stop import Stop
 from resnet_jax.sweep import records
@@ -39,14 +38,12 @@ def make_plan(
 
 @contextlib.contextmanager
 def claimed(
-    workdir: Path, plan: Plan, part: Part, stop: Stop, *, fresh: bool, accept: bool
+    workdir: Path, plan: Plan, part: Part, stop: Stop, kind: str, *, fresh: bool, accept: bool
 ) -> Iterator[tuple[Path, FolderLock]]:
     """The part's own folder, and the lock on it. A refusal changes nothing."""
-    if (workdir / paths.RUN_CONFIG).exists() and not records.is_sweep(workdir):
-        raise InputError(f"{workdir} holds a run on images. Give this one its own --workdir.")
-    if (workdir / records.RESULTS).exists() and not records.is_sweep(workdir):
-        raise InputError(f"{workdir / records.RESULTS} is not a sweep's. Give another --workdir.")
-    if fresh and records.is_sweep(workdir) and not _begun_by_this_job(workdir):
+    fresh = fresh and records.is_sweep(workdir) and not _begun_by_this_job(workdir)
+    run_files.require_usable(workdir, kind, fresh=fresh)
+    if fresh:
         _make_room(workdir)
         stop.advice = "The same command without --fresh continues the run."
     _require_same(workdir, plan, accept)
@@ -55,10 +52,8 @@ def claimed(
         stop.before_quitting.append(lock.release)
         try:
             _require_same(workdir, plan, accept)  # another may have come in between
-            paths.write_text(
-                workdir / records.PLAN,
-                records.encode(dataclasses.replace(plan, job=slurm.submission())),
-            )
+            fields = vars(plan) | {"job": slurm.submission(), "kind": kind}
+            paths.write_text(workdir / records.PLAN, records.encode(fields))
             with stop.guarded():
                 yield folder, lock
         finally:
@@ -73,23 +68,17 @@ def _begun_by_this_job(workdir: Path) -> bool:
 
 
 def _make_room(workdir: Path) -> None:
-    from resnet_jax.training import logs
-
-    for folder in workdir.glob(f"{records.PARTS}/*/"):
+    for folder in workdir.glob(f"{records.PARTS}/*-of-*/"):
         with FolderLock(folder):  # raises if that part is running
             pass
-    place = paths.first_free(workdir / "earlier", lambda n: str(n + 1))
-    place.mkdir(parents=True)
-    ours = (records.RESULTS, records.MEMBERS, records.PARTS, records.PLAN)
-    for name in (*logs.NAMES, paths.RUN_CONFIG, "damaged", *ours):
-        if (workdir / name).exists():
-            (workdir / name).rename(place / name)
+    place = run_files.archive(workdir, with_plan=True)
     log.info(f"The run that was here is now in {place}")
 
 
 def _require_same(workdir: Path, plan: Plan, accept_changes: bool) -> None:
     if not records.is_sweep(workdir):
-        if any(workdir.glob(f"{records.PARTS}/*/state-*")) or (workdir / records.MEMBERS).exists():
+        saves = (f"{records.PARTS}/*-of-*/state-*", f"{records.MEMBERS}/*/checkpoints/[0-9]*")
+        if run_files.kind_in(workdir) or any(any(workdir.glob(pattern)) for pattern in saves):
             raise InputError(f"{workdir} has lost its {records.PLAN}. Give another --workdir.")
         return
     changes = _changes(records.read_plan(workdir), plan)

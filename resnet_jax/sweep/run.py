@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from input_pipeline.errors import DataError
 from resnet_jax.config import Config, check
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.networks import takes_tables
-from resnet_jax.runtime import paths, slurm, stop, tasks
+from resnet_jax.runtime import paths, run_files, slurm, stop, tasks
+from resnet_jax.runtime.lock import FolderLock
 from resnet_jax.sweep import folder, records
 from resnet_jax.sweep.members import Member, Part
 from resnet_jax.sweep.results import SweepResult, merge, read_results
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How to run a sweep. The last three change no member's result."""
+    """How to run a sweep. Its part, chunk and strategy change no member's result."""
 
     fresh: bool = False
     accept_changes: bool = False
@@ -42,6 +44,8 @@ class Options:
     """The most members at once. By default, as many as fit."""
     strategy: str = "auto"
     """For images."""
+    plain: bool = False
+    """Whether this is `train` on a table, which is another kind of run than a sweep."""
 
 
 def sweep(members: list[Member], workdir: Path, options: Options = Options()) -> SweepResult:
@@ -75,7 +79,7 @@ def train_table(
     check(config)
     workdir = paths.work_folder(config)
     try:
-        sweep([Member(0, config)], workdir, Options(fresh, accept_changes))
+        sweep([Member(0, config)], workdir, Options(fresh, accept_changes, plain=True))
     except Interrupted:
         _write_logs(config, read_results(workdir))
         raise
@@ -104,9 +108,8 @@ def _tables(members: list[Member], workdir: Path, options: Options, asked: stop.
     found = {key: (table.fingerprint(), table.columns) for key, table in tables.items()}
     plan = folder.make_plan(members, [found[id(run.table)] for run in runs], tables=True)
     own = {member.number: runs[member.number] for member in options.part.share(members)}
-    with folder.claimed(
-        workdir, plan, options.part, asked, fresh=options.fresh, accept=options.accept_changes
-    ) as (place, lock):
+    kind = run_files.TABLE_RUN if options.plain else run_files.TABLE_SWEEP
+    with _claimed(workdir, plan, options, asked, kind) as (place, lock):
         train_tables(own, TableStates(workdir, place, lock, list(own)), asked, options.chunk)
 
 
@@ -123,11 +126,16 @@ def _images(members: list[Member], workdir: Path, options: Options, asked: stop.
     found = image_sweep.survey(members, workdir)
     plan = folder.make_plan(members, [(one.fingerprint, ()) for one in found], tables=False)
     members = image_sweep.in_own_folders(members, workdir)
-    with folder.claimed(
-        workdir, plan, options.part, asked, fresh=options.fresh, accept=options.accept_changes
-    ) as (place, _):
+    with _claimed(workdir, plan, options, asked, run_files.IMAGE_SWEEP) as (place, _):
         own = {member: found[member.number] for member in options.part.share(members)}
         image_sweep.train_images(own, workdir, place, asked, options.strategy, options.chunk)
+
+
+def _claimed(
+    workdir: Path, plan: records.Plan, options: Options, asked: stop.Stop, kind: str
+) -> AbstractContextManager[tuple[Path, FolderLock]]:
+    fresh, accept = options.fresh, options.accept_changes
+    return folder.claimed(workdir, plan, options.part, asked, kind, fresh=fresh, accept=accept)
 
 
 def _kernels(config: Config) -> str:
@@ -155,7 +163,7 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
     try:
         text = json.dumps(fields | {"resolved": {"kernels": _kernels(config)}}, indent=2)
         paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")
-        with Logs(workdir, history):
-            return tuple(history)
     except OSError as error:
         raise paths.cannot_write(error.filename or workdir, error) from None
+    Logs(workdir, history)
+    return tuple(history)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.runtime import paths, seal
+from resnet_jax.runtime import paths, run_files, seal
 from resnet_jax.runtime.formats import refuse_newer
 from resnet_jax.training import orbax_files
 from resnet_jax.training.history import best_epoch
@@ -25,7 +25,7 @@ KEEP_LATEST = 2
 
 _UNVALIDATED = "-unvalidated"
 """Marks a stop between an epoch's last step and its validation, whose save has the same step."""
-_NAME = re.compile(rf"([0-9]+)({_UNVALIDATED})?")
+_NAME = re.compile(run_files.STEP)
 _SCRAP = ".partial"
 _SMALL_PARTS = ("loss_scale", "totals", "latest")
 
@@ -43,7 +43,7 @@ class Checkpoints:
     def newest_first(self) -> list[Path]:
         names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("*")))
         ordered = sorted(names, key=lambda name: (int(name[1]), not name[2]), reverse=True)
-        return [self._folder / name[0] for name in ordered]
+        return list(filter(run_files.is_checkpoint, (self._folder / name[0] for name in ordered)))
 
     def save(self, state: TrainState, record: RunRecord) -> bool:
         """Save NumPy trees, then drop what is no longer needed. False if there was nothing new."""
@@ -72,7 +72,7 @@ class Checkpoints:
     def prune(self, record: RunRecord) -> None:
         best = str(best_epoch(record.history).step) if record.history else None
         for folder in self.newest_first()[KEEP_LATEST:]:
-            if folder.name != best:
+            if folder.name != best and not seal.has_additions(folder):
                 folder.rename(folder.with_suffix(_SCRAP))  # half of it must not pass for a whole
         self._sweep()
 
@@ -125,8 +125,8 @@ class Checkpoints:
         return version, fields
 
     def _sweep(self) -> None:
-        for pattern in (f"*{_SCRAP}", "*.orbax-checkpoint-tmp*"):
-            for path in self._folder.glob(pattern):
+        for path in self._folder.glob(f"*{_SCRAP}*"):
+            if re.fullmatch(run_files.SCRAP, path.name) and run_files.is_scrap(path):
                 shutil.rmtree(path, ignore_errors=True)
 
 

@@ -1,19 +1,25 @@
 """`training_log.csv` and the TensorBoard scalars: two views of a run's history."""
 
+import contextlib
 import dataclasses
-import re
+import errno
+import io
+import logging
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from resnet_jax.runtime.paths import write_text
+from resnet_jax.runtime import paths, run_files
+from resnet_jax.runtime.outputs import Recogniser
+from resnet_jax.runtime.text import printable
 from resnet_jax.training.history import Epoch
 
-_CSV, _EVENTS, _SKIPPED = NAMES = ("training_log.csv", "tensorboard", "skipped_files.txt")
+_CSV, _EVENTS, _SKIPPED = "training_log.csv", "tensorboard", "skipped_files.txt"
 
 _TAGS = {
     "train_loss": "train/loss",
@@ -27,13 +33,7 @@ _TAGS = {
     "epoch_time_s": "speed/epoch_time_s",
 }
 
-
-def write_csv(workdir: Path, history: Sequence[Epoch]) -> None:
-    lines = [",".join(field.name for field in dataclasses.fields(Epoch))]
-    for row in history:
-        values = dataclasses.astuple(row)
-        lines.append(",".join(f"{v:#.9g}" if isinstance(v, float) else str(v) for v in values))
-    write_text(workdir / _CSV, "\n".join(lines) + "\n")
+log = logging.getLogger(__name__)
 
 
 def has_epochs(workdir: Path) -> bool:
@@ -41,50 +41,85 @@ def has_epochs(workdir: Path) -> bool:
 
 
 class Logs:
+    """A log that cannot be written costs a warning, and catches up once it can be."""
+
     # Not tensorboardX, which imports PyTorch wherever that is installed: six seconds of start-up.
 
     def __init__(self, workdir: Path, history: Sequence[Epoch]) -> None:
         """Write both anew: after a kill, they may be ahead of the checkpoint, or cut short."""
         self._workdir = workdir
-        write_csv(workdir, history)
-        (folder := workdir / _EVENTS).mkdir(exist_ok=True)
-        self._events = RecordWriter((partial := folder / ".partial").open("wb"))
-        when = time.time() - sum(row.epoch_time_s for row in history)
-        self._write(when, file_version="brain.Event:2")
-        for row in history:
-            self._write_row(when := when + row.epoch_time_s, row)
-        for path in folder.iterdir():
-            if re.fullmatch(r"events\.out\.tfevents\.\d+", path.name):
-                path.unlink()
-        partial.rename(folder / f"events.out.tfevents.{time.time_ns()}")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._events.close()
+        self._events: Path | None = None
+        """The file that holds every epoch so far."""
+        self._warned: set[Path] = set()
+        self.add_latest(history)
 
     def add_latest(self, history: Sequence[Epoch]) -> None:
-        write_csv(self._workdir, history)
-        self._write_row(time.time(), history[-1])
+        with self._outliving(path := self._workdir / _CSV):
+            _require_ours(path, run_files.is_training_log)
+            paths.write_text(path, _csv(history))
+        with self._outliving(folder := self._workdir / _EVENTS):
+            events, self._events = self._events, None
+            if events and events.exists():
+                with events.open("ab") as file:
+                    file.write(_row(time.time(), history[-1]))
+            else:
+                events = _write_events(folder, history)
+            self._events = events
 
     def add_skipped(self, skipped: Sequence[str]) -> str | None:
         """Add to the list of unreadable images. Returns a sentence if any is new."""
-        path = self._workdir / _SKIPPED
-        known = set(path.read_text("utf-8").splitlines()) if path.exists() else set()
-        # A file's name may hold any bytes, line breaks included.
-        lines = {
-            " ".join(s.encode(errors="backslashreplace").decode().split("\n")) for s in skipped
-        }
-        if lines <= known:
+        if not (lines := set(map(printable, skipped))):
             return None
-        write_text(path, "".join(f"{line}\n" for line in sorted(known | lines)))
-        return f"Unreadable images skipped so far: {len(known | lines):,}, listed in {path}"
+        with self._outliving(path := self._workdir / _SKIPPED):
+            _require_ours(path, run_files.is_skipped_list)
+            known = set(path.read_text("utf-8", "replace").splitlines() if path.exists() else ())
+            if not lines <= known:
+                paths.write_text(path, "".join(f"{line}\n" for line in sorted(known | lines)))
+                return f"Unreadable images skipped so far: {len(known | lines):,}, listed in {path}"
+        return None
 
-    def _write_row(self, when: float, row: Epoch) -> None:
-        values = [{"tag": tag, "simple_value": getattr(row, name)} for name, tag in _TAGS.items()]
-        self._write(when, step=row.epoch, summary={"value": values})
+    @contextlib.contextmanager
+    def _outliving(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if path not in self._warned:
+                log.warning(f"Cannot write to {path}: {error.strerror}. The run goes on.")
+            self._warned.add(path)
 
-    def _write(self, when: float, **fields: Any) -> None:
-        self._events.write(Event(wall_time=when, **fields).SerializeToString())
-        self._events.flush()
+
+def _require_ours(path: Path, recognise: Recogniser) -> None:
+    if os.path.lexists(path) and not run_files.is_ours(path, recognise):
+        raise OSError(errno.EEXIST, "Something else has that name")
+
+
+def _csv(history: Sequence[Epoch]) -> str:
+    lines = [",".join(field.name for field in dataclasses.fields(Epoch))]
+    for row in history:
+        values = dataclasses.astuple(row)
+        lines.append(",".join(f"{v:#.9g}" if isinstance(v, float) else str(v) for v in values))
+    return "\n".join(lines) + "\n"
+
+
+def _write_events(folder: Path, history: Sequence[Epoch]) -> Path:
+    """A new file in place of our earlier ones."""
+    folder.mkdir(exist_ok=True)
+    earlier = list(filter(run_files.is_events, folder.iterdir()))
+    when = time.time() - sum(row.epoch_time_s for row in history)
+    records = [_event(when, file_version="brain.Event:2")]
+    records += [_row(when := when + row.epoch_time_s, row) for row in history]
+    paths.write_bytes(path := folder / f"events.out.tfevents.{time.time_ns()}", b"".join(records))
+    for old in earlier:
+        old.unlink()
+    return path
+
+
+def _row(when: float, row: Epoch) -> bytes:
+    values = [{"tag": tag, "simple_value": getattr(row, name)} for name, tag in _TAGS.items()]
+    return _event(when, step=row.epoch, summary={"value": values})
+
+
+def _event(when: float, **fields: Any) -> bytes:
+    record = io.BytesIO()
+    RecordWriter(record).write(Event(wall_time=when, **fields).SerializeToString())
+    return record.getvalue()

@@ -13,10 +13,9 @@ from typing import Self
 import jax
 
 from resnet_jax.config import Config
-from resnet_jax.runtime import paths, slurm
+from resnet_jax.runtime import paths, run_files, slurm
 from resnet_jax.runtime.lock import FolderLock
 from resnet_jax.runtime.stop import Stop
-from resnet_jax.runtime.usage import SYSTEM_LOG
 from resnet_jax.training import checkpoint, logs, orbax_files
 from resnet_jax.training.divergence import require_finite
 from resnet_jax.training.record import MEMORY_PLAN, RunRecord
@@ -54,7 +53,7 @@ class Keeper:
 
 
 class WorkFolder(Keeper):
-    """Entering takes the lock, and `begin` is the first to write anything else."""
+    """Entering checks the folder and takes the lock. `begin` is the first to write more."""
 
     def __init__(self, path: Path, config: Config, stop: Stop) -> None:
         self.path, self._config, self._stop = path, config, stop
@@ -65,6 +64,7 @@ class WorkFolder(Keeper):
         self._saved_at: float | None = None
 
     def __enter__(self) -> Self:
+        run_files.require_usable(self.path, run_files.IMAGE_RUN)
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
             self._stop.before_quitting.append(self._lock.release)
@@ -90,23 +90,16 @@ class WorkFolder(Keeper):
             job = json.loads((self.path / paths.RUN_CONFIG).read_bytes())["resolved"]["job"]
             if slurm.restarts() and job == slurm.submission():
                 return
-        # The checkpoints go last: until then, the folder still holds the run.
-        names = (*logs.NAMES, SYSTEM_LOG, "traces", "damaged", paths.RUN_CONFIG, checkpoint.FOLDER)
-        if found := [self.path / name for name in names if (self.path / name).exists()]:
-            place = paths.first_free(self.path / "earlier", lambda n: str(n + 1))
-            place.mkdir(parents=True)
-            for path in found:
-                path.rename(place / path.name)
+        if place := run_files.archive(self.path, with_plan=False):
             log.info(f"The run that was here is now in {place}")
 
     def begin(self, record: RunRecord) -> None:
         """Bring the files into line with the record that the run starts from."""
-        for leftover in self.path.glob(".*.partial"):
-            leftover.unlink()
+        run_files.remove_leftovers(self.path)
         self._checkpoints.prune(record)
         if not record.is_over(self._config):
             self.describe(record)
-        self._logs = self._undo.enter_context(logs.Logs(self.path, record.history))
+        self._logs = logs.Logs(self.path, record.history)
 
     def describe(self, record: RunRecord) -> None:
         fields = {"format_version": paths.RUN_CONFIG_VERSION, **dataclasses.asdict(self._config)}
