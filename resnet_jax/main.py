@@ -1,5 +1,6 @@
 """The program's entry. `python -m resnet_jax.main ARGS` is the train command."""
 
+import contextlib
 import functools
 import json
 import os
@@ -25,14 +26,17 @@ def launch(argv: Sequence[str] | None = None) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     from resnet_jax import cli  # only now: a signal may come while it loads
+    from resnet_jax.runtime import console
 
+    console.outlive_the_log()
     return cli.main(argv)
 
 
 def _report(as_json: bool, message: str, status: int) -> None:
     """As `cli.output.fail`, but with no import or lock that the main thread could be holding."""
     past_the_bar = "\r\x1b[K\x1b[?25h" if os.isatty(2) else ""
-    os.write(2, f"{past_the_bar}resnet-jax: {message}\n".encode(errors="backslashreplace"))
+    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+        os.write(2, f"{past_the_bar}resnet-jax: {message}\n".encode(errors="backslashreplace"))
     if as_json and tasks.is_leader():
         result = json.dumps({"error": message, "exit_status": status})
         os.write(sys.stdout.fileno(), f"{result}\n".encode())

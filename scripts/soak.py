@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 DEFAULT_RUN = ("--config=demo", "--epochs=20", "--set=checkpoint.every_seconds=0.3")
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL)

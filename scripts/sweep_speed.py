@@ -12,6 +12,7 @@ from resnet_jax.measure.workload import require_torch
 from resnet_jax.networks import takes_tables
 from resnet_jax.recipes import load_recipe
 from resnet_jax.report.sweep_benchmark import benchmark_document
+from resnet_jax.runtime import console, gpu_check
 from resnet_jax.sweep.benchmark import bench_sweep
 
 TORCH_MODES = ("eager", "graph", "compile-graph", "functional-graph", "autotune-graph")
@@ -59,7 +60,8 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     documents.add_arguments(parser)
     args = parser.parse_args()
-    output.show_log_messages()
+    console.show_log_messages()
+    gpu_check.hide_missing_driver()
     try:
         return run(args)
     except Error as error:

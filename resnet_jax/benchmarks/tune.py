@@ -53,14 +53,22 @@ class Tuning:
     format_version: int = conditions.FORMAT_VERSION
 
 
-def tune(workload: Workload, out: Path | None, most: int, jobs: int, *, again: bool) -> Tuning:
+def tune(
+    workload: Workload,
+    out: Path | None,
+    most: int,
+    jobs: int,
+    *,
+    again: bool,
+    overwrite: bool = False,
+) -> Tuning:
     """For one device, which has `batch_size` images. An interrupted call loses no finished pass."""
     config = override(workload.config, {"model.kernels": "hopper"})
     with race_pool(1) as pool:
         card, shapes = pool.submit(_survey, config).result()
     path = out or tables.cached_path(card.name)
     paths.require_writable(path.absolute().parent, "--out")
-    table = _table_to_extend(path, card.name, chosen=bool(out))
+    table = _table_to_extend(path, card.name, kept=bool(out) and not overwrite)
     if again:
         others = tuple(measured for measured in table.passes if measured.shape not in shapes)
         table = dataclasses.replace(table, passes=others, crashed=())
@@ -111,15 +119,20 @@ def race_all(
     return table, list(races.values())
 
 
-def _table_to_extend(path: Path, card: str, *, chosen: bool) -> Table:
-    """The cache's is begun anew for another version of JAX. A `chosen` file is never emptied."""
-    table = tables.read_table(path) if path.exists() else None
+def _table_to_extend(path: Path, card: str, *, kept: bool) -> Table:
+    """One that is damaged or for another JAX is begun anew, unless it is to be `kept`."""
+    try:
+        table = tables.read_table(path) if path.exists() else None
+    except tables.DamagedTableError as error:
+        if kept:
+            raise InputError(f"{error} Give another --out, or --overwrite.") from None
+        table = None
     if table and (table.card, table.jax) == (card, jax.__version__):
         return table
-    if table and chosen:
+    if table and kept:
         raise InputError(
             f"{path} is for {table.card} under JAX {table.jax}, and this is {card} under "
-            f"{jax.__version__}. Give another --out."
+            f"{jax.__version__}. Give another --out, or --overwrite."
         )
     return Table(card, date=conditions.now(), jax=jax.__version__)
 

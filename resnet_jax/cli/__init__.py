@@ -23,6 +23,7 @@ from resnet_jax.cli import (
 )
 from resnet_jax.cli.parser import Parser, version
 from resnet_jax.errors import Error, InputError, Interrupted
+from resnet_jax.runtime import console, gpu_check
 
 
 def build_parser() -> Parser:
@@ -48,23 +49,34 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    status = 0
+    try:
+        with output.delivered():
+            status = _run(argv)
+    except BrokenPipeError:  # as in `predict ... | head`
+        console.discard(sys.stdout)
+        return 128 + signal.SIGPIPE
+    except Error as error:
+        return output.fail(str(error), status or error.exit_status, as_json=False)
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
     try:
         args = build_parser().parse_args(argv)
     except InputError as error:
         return output.fail(str(error), error.exit_status, as_json="--json" in argv)
+    except SystemExit:  # after --help or --version
+        return 0
 
-    # XLA logs pages of internals for faults that it recovers from or that we explain.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    output.show_log_messages()
+    # XLA's errors are shown. Its warnings are pages of internals on faults that it recovers from.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    console.show_log_messages()
+    gpu_check.hide_missing_driver()
     try:
-        status: int = args.run(args)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as in `predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return args.run(args)
     except Error as error:
         return output.fail(str(error), error.exit_status, as_json=args.json)
     except KeyboardInterrupt:
         message = "Stopped by Ctrl-C. Nothing is lost: run the same command again."
         return output.fail(message, Interrupted.exit_status, as_json=args.json)
-    return status

@@ -21,6 +21,7 @@ from resnet_jax.report.infer import infer_document
 from resnet_jax.report.suite import scan_document
 from resnet_jax.report.terminal import print_document
 from resnet_jax.runtime import paths
+from resnet_jax.runtime.outputs import Guard
 
 _USUAL_STEPS = "20, or enough for half a second"
 _NOTHING_YET = "Nothing had been measured yet."
@@ -178,5 +179,6 @@ def _status(results: Sequence[Any]) -> int:
 def _record_file(config: Config) -> RecordFile:
     """Beside the run's work folder, which a benchmark never touches."""
     folder = Path(f"{paths.work_folder(config)}-bench")
-    paths.require_writable(folder, "--workdir")
+    data = [arguments.user_path(config.data.path)] if config.data.path else []
+    Guard(sealed=data).check_folder(folder, "--workdir")
     return RecordFile(folder)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,47 +11,36 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from resnet_jax.report.document import printable
-from resnet_jax.runtime import gpu_check
-from resnet_jax.runtime.console import PlainConsole
+from resnet_jax.errors import RunError
+from resnet_jax.runtime.console import LossyStream, PlainConsole, discard
+from resnet_jax.runtime.text import printable
 
 
 def console(*, stderr: bool = False) -> Console:
     return PlainConsole(stderr=stderr)
 
 
-def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        text = "Warning: " * warning + record.getMessage()
-        console(stderr=True).print(
-            _lines(text), style="bold yellow" if warning else None, soft_wrap=True
-        )
-
-
-def show_log_messages() -> None:
-    for package in ("resnet_jax", "input_pipeline"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Handler()], False
-        logger.setLevel(logging.INFO)
-    # A full disk, which we report in a sentence, makes Orbax print a traceback for each array.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
-    gpu_check.hide_missing_driver()
-    sys.unraisablehook = _unless_from_a_failed_save
-
-
-def _unless_from_a_failed_save(report: Any) -> None:
-    if str(report.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(report)
-
-
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
-        print(line.encode(errors="backslashreplace").decode())  # a file's name may be any bytes
+        print(printable(line))
+
+
+@contextlib.contextmanager
+def delivered() -> Iterator[None]:
+    """Around a command. If standard output is full, the command's files are still written."""
+    stream: Any = LossyStream(sys.stdout, needs_reader=True)
+    try:
+        with contextlib.redirect_stdout(stream):
+            yield
+    finally:
+        stream.flush()
+        if stream.error:
+            discard(stream)
+    if stream.error:
+        raise RunError(
+            f"Cannot write the result to standard output: {stream.error.strerror}. Make room, or "
+            "send it elsewhere, and run the same command again."
+        )
 
 
 @contextlib.contextmanager
@@ -90,7 +78,7 @@ def to_json(record: Any) -> str:
 
 
 def fail(message: str, status: int, *, as_json: bool) -> int:
-    console(stderr=True).print(_lines(f"resnet-jax: {message}"), style="bold red", soft_wrap=True)
+    console(stderr=True).print(f"resnet-jax: {message}", style="bold red", soft_wrap=True)
     if as_json:
         print(to_json({"error": message, "exit_status": status}))
     return status

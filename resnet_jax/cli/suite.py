@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     outcome = "The finished cases are saved, and the same command continues the suite."
     with signals_interrupt(outcome), FolderLock(folder) as lock:
         save = functools.partial(_save, folder, lock)
-        record, results = suite.bench_suite(selection, _earlier(folder), save)
+        record, results = suite.bench_suite(selection, _earlier(folder, args.overwrite), save)
     print_document(suite_document(record), output.console(stderr=args.json), whole=True)
     log.info(f"Saved as {records.SUITE_FILE}, {_TABLE} and {_SUMMARY} in {folder}")
     if args.json:
@@ -89,15 +89,20 @@ def run(args: argparse.Namespace) -> int:
     return int(any(result.status == "failed" for result in results))
 
 
-def _earlier(folder: Path) -> suite.Suite | None:
+def _earlier(folder: Path, overwrite: bool) -> suite.Suite | None:
     path = folder / records.SUITE_FILE
     if not path.exists():
         return None
-    kind, fields = records.read_record(path)
-    if kind != "suite":
-        raise InputError(f"{path} is not a suite's record. Give another --out.")
-    read_scores(path)  # it checks the figures' ranges
-    return records.convert(fields, suite.Suite, path)
+    try:
+        kind, fields = records.read_record(path)
+        if kind != "suite":
+            raise InputError(f"{path} is not a suite's record.")
+        read_scores(path)  # it checks the figures' ranges
+        return records.convert(fields, suite.Suite, path)
+    except InputError as error:
+        if not overwrite or not path.is_file():
+            raise InputError(f"{error} Give another --out, or --overwrite.") from None
+    return None
 
 
 def _save(folder: Path, lock: FolderLock, record: suite.Suite) -> None:

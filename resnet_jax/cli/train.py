@@ -26,26 +26,29 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = arguments.read_config(args, tables=True)
-    config = _demo_if_tiny_has_no_data(config, arguments.changes(args))
+    if is_demo := _falls_back_to_the_demo(config, args):
+        config = load_recipe("demo")
     if not tasks.is_leader():
         logging.getLogger("resnet_jax").setLevel(logging.ERROR)  # the leader says it for all
     result = resnet_jax.train(config, accept_changes=args.accept_changes, fresh=args.fresh)
     if args.json and tasks.is_leader():
         print(output.to_json(result))
+    if is_demo:
+        log.info(f"This was the demo, on generated shapes: Tiny ImageNet is not in ./{_TINY}.")
     return 0
 
 
-def _demo_if_tiny_has_no_data(config: Config, changes: dict[str, str]) -> Config:
-    """The one fallback, which lets the first command that people try always work."""
-    is_default = (config.name, config.data.path) == ("tiny", _TINY) and "data.path" not in changes
-    if not is_default or os.path.lexists(_TINY):
-        return config
+def _falls_back_to_the_demo(config: Config, args: argparse.Namespace) -> bool:
+    """The first command that people try always works. Any other is done as typed, or refused."""
+    changes = arguments.changes(args)
+    if config.data.path != _TINY or "data.path" in changes or os.path.lexists(_TINY):
+        return False
     advice = (
         f"Tiny ImageNet is not in ./{_TINY}. Give its folder with --data, or get it (240 MB):\n"
         f"  curl -LO http://cs231n.stanford.edu/{_TINY}.zip && unzip -q {_TINY}.zip"
     )
-    if slurm.in_job():
+    has_flags = changes or args.json or args.fresh or args.accept_changes
+    if has_flags or slurm.in_job() or config != load_recipe("tiny"):
         raise InputError(advice)
-    ignored = f" It ignores your {', '.join(changes)}." if changes else ""
-    log.warning(f"{advice}\nRunning the demo recipe instead, in its own work folder.{ignored}")
-    return load_recipe("demo")
+    log.warning(f"{advice}\nRunning the demo recipe instead, in its own work folder.")
+    return True

@@ -10,6 +10,7 @@ from resnet_jax.measure.timing import Method
 from resnet_jax.measure.workload import Workload, classes_of
 from resnet_jax.report.terminal import print_document
 from resnet_jax.report.tune import tuning_document
+from resnet_jax.runtime.outputs import Guard
 
 _MOST_JOBS = 8
 
@@ -28,15 +29,20 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="FILE.json", help="the table to add to (default: in the cache)"
     )
+    arguments.add_overwrite_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     config = arguments.read_measured_config(args)
+    if args.out:  # a table is added to, and `tune` says what is wrong with any other file
+        Guard(overwrite=True, inputs=[Path(args.config)]).check(args.out, "--out")
     from resnet_jax.benchmarks.tune import tune
 
     jobs = args.jobs or min(_MOST_JOBS, usable_cpus())
     workload = Workload(config, classes_of(config), Method())
-    record = tune(workload, args.out, args.candidates, jobs, again=args.again)
+    record = tune(
+        workload, args.out, args.candidates, jobs, again=args.again, overwrite=args.overwrite
+    )
     print_document(tuning_document(record), output.console(stderr=args.json))
     if args.json:
         print(output.to_json(record))

@@ -27,7 +27,7 @@ from resnet_jax.measure.inference import UNTRACED, Inference
 from resnet_jax.measure.input_rate import InputRate
 from resnet_jax.measure.timing import Measurement, Method
 from resnet_jax.measure.workload import Workload, classes_of
-from resnet_jax.runtime import gpu_check
+from resnet_jax.runtime import console, gpu_check
 
 _KILLED = -9  # as the kernel and SLURM end a process that takes too much memory
 _SIGNAL_LAG_SECONDS = 1
@@ -229,5 +229,7 @@ def _answer(question: str, answer: str) -> None:
 
 
 if __name__ == "__main__":
+    console.outlive_the_log()
+    console.show_log_messages(logging.WARNING)
     gpu_check.hide_missing_driver()
     _answer(*sys.argv[1:])

@@ -1,10 +1,14 @@
 """Compiling a program: XLA's options, and the cache that keeps the result between runs."""
 
+import contextlib
 import functools
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import compilation_cache
 from jax.sharding import Mesh
 
 from resnet_jax.runtime import paths
@@ -15,6 +19,8 @@ CACHE_BYTES = 2 * 2**30
 
 # XLA's default kinds, and convolutions, each of which would otherwise end a graph.
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
+
+_read_entry = compilation_cache.get_executable_and_time
 
 
 def compile_program(
@@ -83,12 +89,35 @@ def _start_cudnn(device: Any) -> None:
 
 def enable_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has chosen a folder of their own in JAX."""
+    compilation_cache.get_executable_and_time = _read_or_drop
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
     folder = paths.cache_folder("compiled")
     if folder is None:
         return
+    _mend_access_times(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     # XLA's own caches have no bound, and a failed write to them fails the compilation.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def _read_or_drop(cache_key: str, *arguments: Any, **options: Any) -> Any:
+    """JAX writes an entry in place and never again, so one that a kill cut off would stay."""
+    try:
+        return _read_entry(cache_key, *arguments, **options)
+    except OSError:  # a fault of the disk, and not of the entry
+        raise
+    except Exception:  # each decompressor has an error of its own, and so has XLA
+        folder = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+        Path(folder, f"{cache_key}-cache").unlink(missing_ok=True)
+        return None, None
+
+
+def _mend_access_times(folder: Path) -> None:
+    """One entry without its file of the last access makes JAX fail to write any other."""
+    names = set(os.listdir(folder))
+    wanted = {f"{name.removesuffix('-cache')}-atime" for name in names if name.endswith("-cache")}
+    for name in wanted - names:
+        with contextlib.suppress(OSError):
+            (folder / name).touch()

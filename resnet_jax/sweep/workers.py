@@ -5,7 +5,6 @@ This module is also those processes' program. The two sides exchange JSON files.
 
 import importlib
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -19,7 +18,7 @@ from typing import Any
 
 from resnet_jax import errors
 from resnet_jax.measure.faults import summarise
-from resnet_jax.runtime import gpu_check
+from resnet_jax.runtime import console, gpu_check
 from resnet_jax.runtime.stop import Stop
 
 _SHARE_OF_THE_CARD = 0.75
@@ -34,7 +33,7 @@ def in_processes(
 
     The caller must not have started JAX on a GPU, whose memory it would hold.
     """
-    env = {"TF_CPP_MIN_LOG_LEVEL": "3"} | os.environ
+    env = dict(os.environ)
     if len(calls) > 1:
         env.pop("XLA_CLIENT_MEM_FRACTION", None)
         env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(_SHARE_OF_THE_CARD / len(calls))
@@ -89,9 +88,8 @@ def _stop_with_the_parent() -> None:
 def _serve(place: Path) -> int:
     (stop := Stop(lambda message, status: None)).watch()
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
-    logging.getLogger("resnet_jax").addHandler(logging.StreamHandler())
-    logging.getLogger("resnet_jax").setLevel(logging.INFO)
-    logging.getLogger("resnet_jax").propagate = False
+    console.outlive_the_log()
+    console.show_log_messages()
     gpu_check.hide_missing_driver()
     module, name, call = json.loads((place / "request").read_text())
     try:

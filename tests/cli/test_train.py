@@ -9,6 +9,7 @@ import pytest
 
 import resnet_jax
 from tests.datasets import snapshot, write
+from tests.training.small import rows_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,6 +67,14 @@ def test_missing_data_in_a_slurm_job_is_an_error(cli, monkeypatch):
     assert "tiny-imagenet-200.zip" in err
 
 
+@pytest.mark.parametrize(
+    "flag", ["--epochs=1", "--workdir=w", "--set=seed=0", "--json", "--fresh", "--accept-changes"]
+)
+def test_only_the_bare_command_falls_back_to_the_demo(cli, tmp_path, flag):
+    status, _, err = cli("train", "--config", "configs/tiny.py", flag)
+    assert (status, "\n  curl -LO " in err, list(tmp_path.iterdir())) == (2, True, [])
+
+
 def test_tiny_uses_the_default_folder_when_it_is_there(cli, tmp_path, monkeypatch):
     (tmp_path / "tiny-imagenet-200").mkdir()
     configs = []
@@ -107,7 +116,7 @@ def test_from_a_wheel_tiny_without_data_trains_the_demo_past_80_percent(tmp_path
         assert (tmp_path / "site" / data).exists()
 
     done = subprocess.run(
-        [sys.executable, "-m", "resnet_jax.main", "--config", "tiny", "--json"],
+        [sys.executable, "-m", "resnet_jax.main", "--config", "tiny"],
         cwd=tmp_path,
         env=os.environ
         | {"PYTHONPATH": str(tmp_path / "site"), "RESNET_JAX_RUNS": "", "XLA_FLAGS": ""},
@@ -115,9 +124,8 @@ def test_from_a_wheel_tiny_without_data_trains_the_demo_past_80_percent(tmp_path
         text=True,
         check=True,
     )
-    result = json.loads(done.stdout)
-    assert result["history"][-1]["val_acc"] > 80
-    assert result["workdir"] == str(tmp_path / "checkpoints" / "demo")
+    assert float(rows_of(tmp_path / "checkpoints" / "demo")[-1]["val_acc"]) > 80
+    assert done.stderr.splitlines()[-1].startswith("This was the demo")
     for text in ("curl", "demo recipe", "Device", "Precision", "Kernels", "8 classes", "waiting"):
         assert text in done.stderr
     assert list(Path(os.environ["RESNET_JAX_CACHE"]).glob("compiled/jit__step*"))

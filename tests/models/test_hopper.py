@@ -224,7 +224,7 @@ def test_tiles_come_from_the_nearest_measurement():
         assert table.choose(with_rows(NARROW, rows)) == candidates(with_rows(NARROW, rows))[0]
 
 
-def test_a_damaged_table_in_the_cache_only_warns(caplog, tmp_path, monkeypatch):
+def test_a_damaged_table_in_the_cache_is_dropped(caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("RESNET_JAX_CACHE", str(tmp_path))
     monkeypatch.setattr(tables, "_SHIPPED", tmp_path / "none")
     table, path = (
@@ -239,7 +239,7 @@ def test_a_damaged_table_in_the_cache_only_warns(caplog, tmp_path, monkeypatch):
         path.write_text(text)
         caplog.clear()
         assert tables.load_table(H200.name) == Table()
-        assert message in caplog.text
+        assert (message in caplog.text, path.exists()) == (True, text == newer)
 
 
 def test_tiles_that_no_kernel_can_have_are_not_used():

@@ -1,5 +1,6 @@
 """What `resnet-jax tune` measured on a card, and the choices that follow from it."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -26,6 +27,10 @@ _NEAR = math.log(2.5)  # a measurement speaks for sizes within this factor of it
 _LARGEST_FILE = 2**24
 
 log = logging.getLogger(__name__)
+
+
+class DamagedTableError(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,10 @@ def load_table(card: str) -> Table:
     if (own := cached_path(card)).exists():
         try:
             return table.updated(_for_this_jax(read_table(own)))
+        except DamagedTableError as error:
+            with contextlib.suppress(OSError):
+                own.unlink()
+            log.warning(f"{error} It is dropped from the cache: resnet-jax tune measures again.")
         except InputError as error:
             log.warning(f"{error} Going on without it.")
     return table
@@ -149,9 +158,7 @@ def read_table(path: Path) -> Table:
     except OSError as error:
         raise InputError(f"Cannot read the tiles in {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise InputError(
-            f"{path} is not a table of tiles ({error}). Delete it, and run resnet-jax tune."
-        ) from None
+        raise DamagedTableError(f"{path} is not a table of tiles ({error}).") from None
 
 
 def write_table(table: Table, path: Path) -> None:
