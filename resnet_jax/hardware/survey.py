@@ -98,7 +98,9 @@ def _alone(found: Measurements, device: Any, plan: Plan, sheet: cards.Card | Non
         log.info(f"Measuring {part}...")
         try:
             for field, measure in fields.items():
-                setattr(found, field, measure(device, plan, sheet))
+                setattr(found, field, result := measure(device, plan, sheet))
+                if not result:
+                    found.not_run[part] = "no size fits the device's memory"
         except DEVICE_ERRORS as error:
             _note(found, part, error)
 

@@ -16,6 +16,7 @@ _RATES = {
     "gb_per_second": ("bandwidth", "GB/s", 0.65, 0.4),
 }
 _OF_PEERS = (0.9, 0.75)
+_UNDER_LOAD = ("throttling", "temperature")
 
 
 def overall(checks: Sequence[Check]) -> Status:
@@ -35,16 +36,17 @@ def judge(found: Measurements, sheet: cards.Card | None) -> list[Check]:
 
 
 def _results(found: Measurements) -> Iterator[Check]:
+    first = found.devices[0].label if len(found.devices) > 1 else None  # it alone does these two
     if found.products:
         wrong = ", ".join(
             p.precision for p in found.products if not product_is_right(p.precision, p.error)
         )
         reason = f"wrong in {wrong}" if wrong else "they agree with float64 on the host"
-        yield Check("products", "fail" if wrong else "pass", reason)
+        yield Check("products", "fail" if wrong else "pass", reason, first)
     if found.linpack:
         worst = max(float("inf") if s.residual is None else s.residual for s in found.linpack)
         reason = f"the scaled residual is {worst:.2g}, and must be under {HPL_THRESHOLD}"
-        yield Check("linpack", "pass" if worst < HPL_THRESHOLD else "fail", reason)
+        yield Check("linpack", "pass" if worst < HPL_THRESHOLD else "fail", reason, first)
     if found.collectives:
         wrong = ", ".join({c.operation: 0 for c in found.collectives if c.wrong_values})
         reason = f"wrong values from {wrong}" if wrong else "the values are right"
@@ -78,6 +80,8 @@ def _load(load: Load) -> Iterator[tuple[str, Status, str]]:
         yield "load", "fail", load.error
     elif load.wrong_products:
         yield "load", "fail", f"{load.wrong_products:,} of {load.products:,} products were wrong"
+    elif not load.products:
+        yield "load", "not checked", "no product was finished"
     else:
         yield "load", "pass", f"all {load.products:,} products were right"
     size = f"{load.pattern_bytes / 2**30:.3g} GiB"
@@ -115,10 +119,13 @@ def _speed(load: Load, everyone: Sequence[Load]) -> Iterator[tuple[str, Status, 
 
 def _sensors(load: Load) -> Iterator[tuple[str, Status, str]]:
     outcomes = {name: check(load.reading) for name, check in health.CHECKS.items()}
-    if load.name != "cpu" and not any(outcomes.values()):  # such a card has not passed
+    is_read = any(outcome and outcome[0] != "not checked" for outcome in outcomes.values())
+    if load.name != "cpu" and not is_read:  # such a card has not passed
         yield "sensors", "warn", load.sensor_problem or "none could be read"
     why = "this is not a GPU" if load.name == "cpu" else "the card does not report it"
     why = "the sensors could not be reached" if load.sensor_problem else why
     for name, outcome in outcomes.items():
         status, reason = outcome or ("not checked", why)
+        if status == "pass" and name in _UNDER_LOAD and not load.products:
+            status, reason = "not checked", "the card held no load"
         yield name, status, reason

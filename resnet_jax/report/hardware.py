@@ -1,13 +1,12 @@
 """A machine's measurements and checks, as a document."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from resnet_jax.hardware.nccl_search import MIN_GAIN, describe
 from resnet_jax.hardware.record import Bandwidth, Hardware, Load, Measurements
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
-from resnet_jax.runtime.checks import Check
 
 _RATE, _SHARE, _SPREAD = ",.1f", ".0%", ".1%"
 
@@ -15,9 +14,7 @@ _RATE, _SHARE, _SPREAD = ",.1f", ".0%", ".1%"
 def hardware_document(record: Hardware) -> Document:
     machine, found = record.machine, record.measurements
     title = f"Hardware: {machine['devices']} x {machine['device']}"
-    document = Document(
-        title, [_verdict(record.checks, record.verdict)], _facts(record), _points(record)
-    )
+    document = Document(title, [_verdict(record)], _facts(record), _points(record))
     _add_arithmetic(document, found)
     _add_memory(document, found)
     _add_collectives(document, found)
@@ -25,16 +22,39 @@ def hardware_document(record: Hardware) -> Document:
     return document
 
 
-def _verdict(checks: Sequence[Check], verdict: str) -> str:
-    def count(status: str) -> int:
-        return sum(check.status == status for check in checks)
-
-    causes = [check for check in checks if check.status == verdict != "pass"]
-    cause = f"{causes[0]}. " if causes else ""
-    return (
-        f"{verdict.upper()}. {cause[:1].upper()}{cause[1:]}Checks: {count('fail')} failed, "
-        f"{count('warn')} warned, {count('pass')} passed, {count('not checked')} not checked."
+def _verdict(record: Hardware) -> str:
+    """A pass is said of named checks on named devices, and never of the machine."""
+    counts = Counter(check.status for check in record.checks)
+    tally = (
+        f"Checks: {counts['fail']} failed, {counts['warn']} warned, {counts['pass']} passed, "
+        f"{counts['not checked']} not checked."
     )
+    if record.verdict != "pass":
+        cause = next(
+            (f"{check}. " for check in record.checks if check.status == record.verdict), ""
+        )
+        return f"{record.verdict.upper()}. {cause[:1].upper()}{cause[1:]}{tally}"
+    passed, left = (
+        ", ".join(name for names in _names(record, status).values() for name in names)
+        for status in ("pass", "not checked")
+    )
+    if (device := record.machine["device"]) == "cpu":
+        return f"No GPU was checked. On the CPU, for {passed}: PASS. {tally}"
+    gaps = f"Not checked: {left}. " if left else ""
+    return f"On {record.machine['devices']} x {device}, for {passed}: PASS. {gaps}{tally}"
+
+
+def _names(record: Hardware, status: str) -> dict[str, list[str]]:
+    """Of the checks with that status, by reason. Those that passed need none."""
+    devices: dict[tuple[str, str], list[str | None]] = defaultdict(list)
+    for check in record.checks:
+        if check.status == status:
+            devices[check.reason if status != "pass" else "", check.name].append(check.device)
+    names, count = defaultdict(list), len(record.measurements.devices)
+    for (reason, name), some in devices.items():
+        everywhere = some == [None] or len(some) == count
+        names[reason].append(name if everywhere else f"{name} (on {len(some)} of {count})")
+    return names
 
 
 def _points(record: Hardware) -> list[Point]:
@@ -43,15 +63,7 @@ def _points(record: Hardware) -> list[Point]:
         if lines := [str(check) for check in record.checks if check.status == status]:
             points.append(Point(title, lines))
     for status, title in (("not checked", "Not checked"), ("pass", "Passed")):
-        devices: dict[tuple[str, str], list[str | None]] = defaultdict(list)
-        for check in record.checks:
-            if check.status == status:
-                devices[check.reason if status != "pass" else "", check.name].append(check.device)
-        names = defaultdict(list)
-        for (reason, name), some in devices.items():
-            everywhere = some == [None] or len(some) == len(record.measurements.devices)
-            names[reason].append(name if everywhere else f"{name} (on {len(some)})")
-        if names:
+        if names := _names(record, status):
             lines = [", ".join(these) + f": {why}" * bool(why) for why, these in names.items()]
             points.append(Point(title, lines))
     if record.nccl_settings:

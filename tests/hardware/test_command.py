@@ -31,7 +31,9 @@ def with_status(out, status):
 def test_a_sound_machine_passes_and_leaves_its_record(cli, small, tmp_path):
     status, out, err = cli("hardware", "--json", "--out", "a/r.json", "--html", "r.html")
     record = msgspec.json.decode(out, type=Hardware)
-    assert (status, record.verdict, "PASS." in err.splitlines()[-1]) == (0, "pass", True)
+    assert (status, record.verdict) == (0, "pass")
+    passes = "products (on 1 of 2), linpack (on 1 of 2), collectives, load: PASS."
+    assert f"No GPU was checked. On the CPU, for {passes}" in " ".join(err.split())
     assert (tmp_path / "a/r.json").read_text() == out
     assert "Reduce-scatter" in (tmp_path / "r.html").read_text()
     found = record.measurements

@@ -2,13 +2,24 @@
 
 import dataclasses
 import sys
+from pathlib import Path
 
+import msgspec
 import pynvml
 import pytest
 
 from resnet_jax.hardware.load import worst
-from resnet_jax.hardware.record import Bandwidth, Collective, Load, Measurements, Product, Solve
+from resnet_jax.hardware.record import (
+    Bandwidth,
+    Collective,
+    Hardware,
+    Load,
+    Measurements,
+    Product,
+    Solve,
+)
 from resnet_jax.hardware.verdict import judge, overall
+from resnet_jax.report.hardware import hardware_document
 from resnet_jax.runtime.cards import data_sheet
 from resnet_jax.runtime.reading import Reading
 from resnet_jax.runtime.sensors import open_sensors
@@ -124,6 +135,28 @@ def test_a_card_without_sensors_does_not_pass(monkeypatch):
     for load in (mute, load_of(MI300X)):
         faults, found = statuses(load)
         assert (faults, {found[name] for name in SENSED}) == ({"sensors": "warn"}, {"not checked"})
+
+
+def test_a_card_that_held_no_load_passes_nothing_that_needs_one(monkeypatch):
+    plant_nvml(monkeypatch)
+    found = statuses(load_of(H200, products=0))[1]
+    assert {found[name] for name in ("load", "throttling", "temperature")} == {"not checked"}
+    assert found["ECC errors"] == "pass"
+
+
+def test_a_sensor_that_cannot_be_judged_is_as_none(monkeypatch):
+    plant_nvml(monkeypatch)
+    assert statuses(load_of(H200, reading=Reading(temperature_c=40)))[0] == {"sensors": "warn"}
+
+
+def test_a_pass_names_what_it_is_of_and_what_was_left():
+    path = Path(__file__).parents[2] / "docs/results/h200-hardware.json"
+    record = msgspec.json.decode(path.read_bytes(), type=Hardware)
+    passed, _, left = hardware_document(record).verdicts[0].partition(": PASS. Not checked: ")
+    assert {check.status for check in record.checks} == {"pass", "not checked"}
+    for check in record.checks:
+        assert check.name in (passed if check.status == "pass" else left)
+    assert "memory pattern" not in passed
 
 
 def test_a_passing_fault_is_kept_and_an_idle_link_is_not_one():
