@@ -6,6 +6,7 @@ import io
 import json
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from typing import Any
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
 from resnet_jax.profiling import remedies
+from resnet_jax.runtime import seal
 from resnet_jax.runtime.formats import refuse_newer
 from resnet_jax.runtime.paths import RUN_CONFIG, RUN_CONFIG_VERSION
+from resnet_jax.runtime.text import first_few
 from resnet_jax.runtime.usage import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
 
 MAX_BYTES = 2**28
 _WAITING_PERCENT = 5
+_LISTED = 3
 _COLUMNS = ("epoch", "lr", "train_loss", "train_acc", "val_loss", "val_acc", "epoch_time_s")
 _COLUMNS_OF_SPEED = ("images_per_sec", "data_wait_percent", "step")
 _USAGE = [field.name for field in dataclasses.fields(Usage)]
@@ -36,6 +40,8 @@ class TrainingRun:
     """The steps at which the run was started again."""
     usage: list[dict[str, Any]]
     """The fields of `Usage`, and `minutes` of running."""
+    damaged: list[str]
+    """A sentence for each checkpoint that is not as it was written."""
 
 
 def read_runs(folders: list[Path]) -> list[TrainingRun]:
@@ -66,7 +72,33 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
     epochs = _epochs(folder / "training_log.csv")
     starts, usage = _system(folder / SYSTEM_LOG)
     verdict = _verdict(epochs, given, usage)
-    return TrainingRun(name, str(folder), verdict, given, changes, epochs, starts[1:], usage)
+    # The oldest format has no checksums, and a folder with a suffix is being written or deleted.
+    sealed = (path.parent for path in folder.glob(f"checkpoints/*/{seal.SEAL}"))
+    damaged = _damaged(checkpoint for checkpoint in sealed if not checkpoint.suffix)
+    return TrainingRun(
+        name, str(folder), verdict, given, changes, epochs, starts[1:], usage, damaged
+    )
+
+
+def require_whole(saves: Iterable[Path]) -> None:
+    """A sweep on tables keeps its scores in its saves, so a damaged one may hold any figure."""
+    if damaged := _damaged(saves):
+        raise InputError(
+            f"{first_few(damaged, _LISTED, ' ')} No score is taken from a damaged save. Run the "
+            "sweep's own command, which trains its members anew, or move the save away."
+        )
+
+
+def _damaged(folders: Iterable[Path]) -> list[str]:
+    sentences = []
+    for folder in sorted(folders):
+        try:
+            damage = seal.damage(folder)
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if damage and folder.exists():  # or a running job has just replaced it
+            sentences.append(f"{folder} is damaged: {damage}.")
+    return sentences
 
 
 def _verdict(epochs: list[dict[str, float]], given: dict[str, Any], rows: list[Any]) -> str:
@@ -115,32 +147,17 @@ def _system(path: Path) -> tuple[list[int], list[dict[str, Any]]]:
 
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """Also as a spreadsheet saves them: with semicolons and decimal commas, or with tabs."""
-    text = _text(path)
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.DictReader(io.StringIO(_text(path), newline=""), restval="")
     try:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        return [(reader.line_num, row) for row in reader]
     except csv.Error as error:
         raise InputError(f"{path} is not a table: {error}.") from None
-    rows = [(line, row) for line, row in rows if any(row)]
-    if not rows:
-        raise InputError(f"{path} is empty.")
-    header = [cell.lower() for cell in rows[0][1]]
-    point = "." if delimiter == "," else ","
-    return [
-        (line, {key: cell.replace(point, ".") for key, cell in zip(header, row, strict=False)})
-        for line, row in rows[1:]
-    ]
 
 
 def _text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB.")
-        data = path.read_bytes()
+        return path.read_text("utf-8", "replace")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )

@@ -27,7 +27,10 @@ _BY_TIME = {
 
 
 def runs_document(runs: list[TrainingRun]) -> Document:
-    points = [Point(run.name, [run.verdict, *_interruptions(run), *run.changes]) for run in runs]
+    points = [
+        Point(run.name, [run.verdict, *run.damaged, *_interruptions(run), *run.changes])
+        for run in runs
+    ]
     document = Document("Training runs", [], points=points)
     for figures, x_key, x_title in (
         (_BY_EPOCH, "epoch", "epoch"),

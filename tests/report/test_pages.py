@@ -84,10 +84,16 @@ def test_runs_side_by_side(cli, finished, copy, tmp_path, browse):
         assert [row["run"] for row in csv.DictReader(file)] == ["run"] * 3 + [f"'{HOSTILE}"] * 4
 
 
-def test_a_log_that_a_spreadsheet_has_saved_gives_the_same_report(cli, copy, tmp_path):
-    log, before = tmp_path / "run" / "training_log.csv", cli("report", "run", "--json")[1]
-    log.write_text(log.read_text().replace(",", ";").replace(".", ","), "utf-16", newline="\r\n")
-    assert cli("report", "run", "--json")[1] == before
+def test_a_damaged_checkpoint_or_log_is_named(cli, copy, tmp_path):
+    def damaged():
+        return json.loads(cli("report", "run", "--json")[1])["runs"][0]["damaged"]
+
+    assert damaged() == []
+    record = next(tmp_path.glob("run/checkpoints/*/run/metadata"))
+    record.write_bytes(record.read_bytes() + b" ")
+    cause = "run/metadata does not match its checksum"
+    assert damaged() == [f"{record.parents[1]} is damaged: {cause}."]
+    log = tmp_path / "run" / "training_log.csv"
     log.write_text("epoch,lr\n1,\n")
     assert "line 2, has no number under lr" in cli("report", "run")[2]
 

@@ -218,6 +218,15 @@ def test_a_damaged_save_is_set_aside_and_trained_again(swept, members, tmp_path)
     assert len(list(folder.glob("damaged/*"))) == 1
 
 
+def test_report_takes_no_score_from_a_damaged_save(cli, swept, tmp_path):
+    shutil.copytree(swept.workdir, folder := tmp_path / "copy")
+    assert cli("report", folder)[0] == 0
+    (scores,) = folder.glob("parts/*/state-*/scores.json")
+    scores.write_text(scores.read_text().replace('"val_loss":[', '"val_loss":[0.0,', 1))
+    status, printed, said = cli("report", folder)
+    assert (status, printed, "scores.json does not match" in said) == (2, "", True)
+
+
 def test_parts_merge_into_the_whole(base, tmp_path):
     members = expand(base, {"optimizer.lr": [0.001, 0.01]}, 2)
     half = sweep(members, tmp_path, Options(part=Part(2, 2), chunk=1))
