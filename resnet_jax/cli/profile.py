@@ -45,7 +45,10 @@ def add_parser(commands: Any) -> None:
     summary = "Say where the GPU's time goes in a trace of JAX, PyTorch or Nsight Systems."
     parser = arguments.add_command(commands, "analyze", run_analyze, summary)
     parser.add_argument(
-        "trace", type=Path, metavar="TRACE", help="a file, or a folder that holds one"
+        "trace",
+        type=Path,
+        metavar="TRACE",
+        help="a file, or a folder with one or with one for each rank",
     )
     parser.add_argument("--against", type=Path, metavar="TRACE", help="say why the two differ")
     _add_shared_arguments(parser)

@@ -2,13 +2,25 @@
 
 import array
 import functools
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
 
 import numpy as np
 
+from resnet_jax.measure import stamps
+
 STEP = "step"
 """The name of every range that marks a step, whatever the trace called it."""
+
+IMPOSSIBLE_TIME, UNREADABLE = "an impossible time", "text that cannot be read"
+"""Why an event is left out."""
+
+# A driver carries out some copies with kernels of its own, and profilers list those as kernels.
+_COPY = re.compile(
+    r"Mem(cpy|set)|mem(cpy|set)\d+(_\w+)?$|MEMORY_COPY_|__amd_(rocclr_)?(copy|fill)"
+    r"|Copy(Host|Device)To(Host|Device)|(Copy|Fill)Buffer(Rect)?$"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,12 @@ class Timeline:
     cards: dict[int, str]
     processes: dict[int, set[int]]
     """Those that drive each device, where the trace holds several."""
+    left_out: dict[str, int]
+    """Counts of events, by reason."""
+    rank: int | None
+    """Of the process that was traced, if the trace says."""
+    period: tuple[float, float] | None
+    """Its start and end by the wall clock, if the trace says."""
 
     def classify(self, events: Events, rule: Callable[[str], int]) -> np.ndarray:
         """`rule` of each event's name, asked once a name."""
@@ -87,11 +105,21 @@ class Builder:
     format: str
     cards: dict[int, str] = field(default_factory=dict)
     processes: dict[int, set[int]] = field(default_factory=dict)
+    unreadable: int = 0
+    rank: int | None = None
+    clock_start: float | None = None
+    """The wall clock's reading at the time 0 of `add`."""
+    zero: float = 0
+    """The time that stands for a stamp of 0 in the file."""
 
     def __post_init__(self) -> None:
         self.kernels, self.copies, self.calls, self.ranges = (array.array("d") for _ in range(4))
         self._names: dict[str, int] = {}
         self._lanes: dict[tuple[int, Hashable], int] = {}
+
+    def work(self, name: str) -> "array.array[float]":
+        """Where an event on a device belongs, whatever the profiler took it for."""
+        return self.copies if _COPY.match(name) else self.kernels
 
     def add(
         self,
@@ -114,16 +142,28 @@ class Builder:
         )
 
     def build(self) -> Timeline:
-        """With the first event at time 0. Events that end before they start were cut off."""
+        """With the first event at time 0, and without those whose times cannot be true."""
         groups = (self.kernels, self.copies, self.calls, self.ranges)
-        tables = [np.array(rows).reshape(-1, 5) for rows in groups]
-        tables = [rows[(rows[:, 1] >= 0) & (np.abs(rows) < 2.0**63).all(axis=1)] for rows in tables]
+        rows = np.concatenate([np.array(group).reshape(-1, 5) for group in groups])
+        group = np.repeat(range(len(groups)), [len(group) // 5 for group in groups])
+        stream = np.where(group < 2, rows[:, 4], -1)
+        sound = stamps.possible(rows[:, 0], rows[:, 1], stream, self.zero)
+        tables = [rows[sound & (group == number)] for number in range(len(groups))]
+        left_out = {IMPOSSIBLE_TIME: int((~sound).sum()), UNREADABLE: self.unreadable}
         origin = min((rows[:, 0].min() for rows in tables if len(rows)), default=0)
         kernels, copies, calls, ranges = (
             Events(t[:, 0] - origin, t[:, 0] - origin + t[:, 1], *t[:, 2:].T.astype(np.int64))
             for t in tables
         )
         names, lanes = list(self._names), [str(lane) for _, lane in self._lanes]
+        period = None
+        if self.clock_start is not None:
+            length = max(e.end.max(initial=0) for e in (kernels, copies, calls, ranges))
+            period = (self.clock_start + origin, self.clock_start + origin + length)
         return Timeline(
-            self.format, names, lanes, kernels, copies, calls, ranges, self.cards, self.processes
+            *(self.format, names, lanes, kernels, copies, calls, ranges),
+            *(self.cards, self.processes),
+            {reason: count for reason, count in left_out.items() if count},
+            self.rank,
+            period,
         )

@@ -1,17 +1,20 @@
 """`analyze`: everything that is known of one trace, as a record."""
 
 import logging
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from resnet_jax.errors import InputError
 from resnet_jax.measure.timeline import Timeline
 from resnet_jax.measure.traces import locate, read_trace
+from resnet_jax.measure.traces.ranks import Origin, beside, named_alike, rank_in_name
 from resnet_jax.profiling.devices import Device, Total, analyze_devices, totals
 from resnet_jax.profiling.diagnosis import Finding, diagnose
 from resnet_jax.profiling.idle import Host
 from resnet_jax.profiling.layers import Layers, analyze_layers
+from resnet_jax.profiling.ranks import Rank, slowest
 from resnet_jax.runtime.cards import Card
 from resnet_jax.runtime.facts import Facts
 from resnet_jax.runtime.usage import Usage
@@ -48,6 +51,12 @@ class Analysis:
     """The diagnosed device, from the start of the first step."""
     run: Run | None
     layers: Layers | None
+    left_out: dict[str, int]
+    """Counts of events, by reason, in all the ranks."""
+    ranks: list[Rank] = field(default_factory=list)
+    """If a folder held several. All else is then about the slowest, whose file is `trace`."""
+    other_traces: list[str] = field(default_factory=list)
+    """In the same folder, and left out: older, of another run, or unreadable."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -57,17 +66,69 @@ class Analysis:
 
 def analyze(path: Path, ceilings: Card | None = None) -> tuple[Analysis, Timeline]:
     trace, facts, folder = locate(path)
-    timeline, layers = read_trace(trace), None
+    if path.is_dir() and not facts:
+        analysis, timeline = _analyze_ranks(trace, beside(trace, path))
+    else:
+        timeline = read_trace(trace)
+        layers = _layers(facts, folder, ceilings)
+        analysis = analyze_timeline(str(trace), timeline, facts, layers)
+    if ceilings and not analysis.layers:
+        log.warning("--ceilings is not used: a roofline needs times by layer, which profile gives.")
+    return analysis, timeline
+
+
+def _layers(facts: Facts | None, folder: Path, ceilings: Card | None) -> Layers | None:
     if facts and facts.layer_trace and (folder / facts.layer_trace).exists():
         try:
-            layers = analyze_layers(
+            return analyze_layers(
                 read_trace(folder / facts.layer_trace, by_operation=True), facts, ceilings
             )
         except InputError as error:
             log.warning(f"There are no times by layer: {error}")
-    if ceilings and not layers:
-        log.warning("--ceilings is not used: a roofline needs times by layer, which profile gives.")
-    return analyze_timeline(str(trace), timeline, facts, layers), timeline
+    return None
+
+
+def _analyze_ranks(newest: Path, others: list[Path]) -> tuple[Analysis, Timeline]:
+    """The newest trace of each process of the newest run."""
+    found: dict[Origin, Analysis] = {}
+    left: list[str] = []
+    faults: list[InputError] = []
+    for path in (newest, *others):
+        try:
+            timeline = read_trace(path)
+        except InputError as error:
+            is_rank = rank_in_name(path) is not None
+            if path == newest and not is_rank:
+                raise
+            if is_rank or named_alike(path, newest):  # any other may be no trace at all
+                faults.append(error)
+                left.append(str(path))
+            continue
+        origin = Origin.of(path, timeline)
+        is_older = any(map(origin.is_of_the_process_of, found))
+        if is_older or (found and not origin.is_of_the_run_of(next(iter(found)))):
+            left.append(str(path))
+        else:
+            found[origin] = analyze_timeline(str(path), timeline)
+    if not found:
+        raise faults[0]
+    for fault in faults:
+        log.warning(f"A trace is left out: {fault}")
+
+    distinct = len({origin.name for origin in found}) == len(found)
+    analyses = {
+        origin.name if distinct else str(origin.path): found[origin]
+        for origin in sorted(found, key=lambda origin: (origin.rank or 0, origin.path))
+    }
+    ranks = [Rank(name, a.trace, a.steps, a.main_device) for name, a in analyses.items()]
+    worst = slowest(ranks)
+    analysis = replace(analyses[worst.name], other_traces=left)
+    if len(ranks) > 1:
+        verdict = f"The slowest of {len(ranks):,} ranks is {worst.name}. {analysis.verdict}"
+        left_out = sum((Counter(one.left_out) for one in analyses.values()), Counter[str]())
+        analysis = replace(analysis, verdict=verdict, ranks=ranks, left_out=dict(left_out))
+    # Reading one again spares holding them all.
+    return analysis, read_trace(Path(worst.trace)) if others else timeline
 
 
 def analyze_timeline(
@@ -88,7 +149,8 @@ def analyze_timeline(
         run = Run(facts.implementation, *times, facts.usage, facts.settings, facts.machine)
     calls = totals(timeline, timeline.calls)
     return Analysis(
-        name, timeline.format, verdict, findings, devices, calls, steps, over_steps, run, layers
+        *(name, timeline.format, verdict, findings, devices, calls, steps, over_steps, run, layers),
+        timeline.left_out,
     )
 
 

@@ -23,6 +23,11 @@ class Total:
 
 
 @dataclass(frozen=True)
+class KernelTotal(Total):
+    kind: str
+
+
+@dataclass(frozen=True)
 class Device:
     """`kernel_span_ms` is `compute_ms` and all of `idle_ms`."""
 
@@ -48,7 +53,7 @@ class Device:
     median_kernel_us: float
     collective_overlap_share: float | None
     """Of the time in collectives, that in which another kernel ran too."""
-    top_kernels: list[Total]
+    top_kernels: list[KernelTotal]
     own_kernel_share: float
     """Of the kernels' sum, that in our Hopper kernels."""
 
@@ -67,7 +72,7 @@ def totals(timeline: Timeline, events: Events) -> list[Total]:
     counts, sums = np.bincount(events.name), np.bincount(events.name, events.duration) / 1e6
     np.maximum.at(longest := np.zeros(len(counts)), events.name, events.duration / 1e6)
     return [
-        Total(timeline.names[n][:_NAME_LENGTH], int(counts[n]), float(sums[n]), float(longest[n]))
+        Total(timeline.names[n], int(counts[n]), float(sums[n]), float(longest[n]))
         for n in np.argsort(-sums, kind="stable").tolist()
         if counts[n]
     ]
@@ -126,11 +131,17 @@ def analyze_devices(
                 collective_overlap_share=(
                     compute.overlap(exchanging) / exchanging.length if exchanging.length else None
                 ),
-                top_kernels=totals(timeline, kernels)[:TOP_KERNELS],
+                top_kernels=list(map(_with_kind, totals(timeline, kernels)[:TOP_KERNELS])),
                 own_kernel_share=float(duration[ours[own]].sum()) / total,
             )
         )
     return devices
+
+
+def _with_kind(total: Total) -> KernelTotal:
+    """The kind is that of the whole name, which is then cut."""
+    figures = (total.count, total.total_ms, total.longest_ms)
+    return KernelTotal(total.name[:_NAME_LENGTH], *figures, kinds.kind_of(total.name))
 
 
 def _blame_the_profiler(parts: dict[str, float], excess: float) -> None:

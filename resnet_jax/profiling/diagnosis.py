@@ -162,7 +162,7 @@ def _idle_suspects(
             if cause == idle.COPIES:
                 shown = totals(timeline, timeline.copies[timeline.copies.owner == device.id])
             elif cause == idle.COMMUNICATION:
-                shown = [k for k in device.top_kernels if kinds.kind_of(k.name) == kinds.COLLECTIVE]
+                shown = [k for k in device.top_kernels if k.kind == kinds.COLLECTIVE]
             yield _Suspect(cause, ms, fact, f"{_calls(shown[0])}." if shown else "")
     if idle.LAUNCH in lost:
         yield _launch_suspect(device, lost[idle.LAUNCH], facts)

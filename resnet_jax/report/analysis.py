@@ -10,9 +10,11 @@ from resnet_jax.profiling.comparison import Comparison, names
 from resnet_jax.profiling.devices import Device
 from resnet_jax.profiling.layers import Layers
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
+from resnet_jax.runtime.text import first_few
 
 _MS, _SHARE = ",.3f", ".1%"
 _MOST_DEVICES = 16
+_MOST_FILES = 4
 
 
 def analysis_document(analysis: Analysis, comparison: Comparison | None = None) -> Document:
@@ -31,12 +33,16 @@ def analysis_document(analysis: Analysis, comparison: Comparison | None = None) 
             names(analysis, comparison.against), (analysis, comparison.against), strict=True
         ):
             facts.append(f"{name} is {one.trace}")
+        other = names(analysis, comparison.against)[1]
+        facts += [f"In {other}: {line}" for line in _omissions(comparison.against)]
         facts.append(f"The rest is about {names(analysis, comparison.against)[0]}.")
     document = Document(
         f"Where the time goes: {Path(analysis.trace).name}", verdicts, facts, points
     )
     if comparison and comparison.parts:
         _add_comparison(document, comparison, names(analysis, comparison.against))
+    if analysis.ranks:
+        document.tables.append(_ranks(analysis))
     if device := analysis.main_device:
         _add_devices(document, analysis.devices[:_MOST_DEVICES], device)
     if analysis.layers:
@@ -50,7 +56,8 @@ def analysis_document(analysis: Analysis, comparison: Comparison | None = None) 
 
 
 def _facts(analysis: Analysis) -> list[str]:
-    facts = [f"Source: {analysis.format}. Steps marked: {analysis.steps:,}."]
+    facts = [f"Source: {analysis.trace} ({analysis.format}). Steps marked: {analysis.steps:,}."]
+    facts += _omissions(analysis)
     if (run := analysis.run) and run.step_ms and run.traced_step_ms:
         rate = 1000 * run.settings.get("batch_size", 0) / run.step_ms
         facts.append(
@@ -81,6 +88,32 @@ def _facts(analysis: Analysis) -> list[str]:
     elif run and run.implementation == OURS:
         facts.append("Times by layer and a roofline need profile, on images and without --nsys.")
     return facts
+
+
+def _omissions(analysis: Analysis) -> list[str]:
+    lines = [
+        f"{count:,} {'event is' if count == 1 else 'events are'} left out, for {reason}."
+        for reason, count in analysis.left_out.items()
+    ]
+    if files := [Path(path).name for path in analysis.other_traces]:
+        counted = "1 other trace is" if len(files) == 1 else f"{len(files):,} other traces are"
+        lines.append(
+            f"{counted} left out, as older, of another run or unreadable: "
+            f"{first_few(files, _MOST_FILES, ', ')}."
+        )
+    return lines
+
+
+def _ranks(analysis: Analysis) -> Table:
+    rows: list[tuple[object, ...]] = []
+    for rank in sorted(analysis.ranks, key=lambda r: (r.trace != analysis.trace, -r.own_ms)):
+        if d := rank.device:
+            rows.append((rank.name, d.kernels, d.kernel_span_ms, rank.own_ms, d.busy_share))
+        else:
+            rows.append((rank.name, 0, None, None, None))
+    columns = {"rank": "", "kernels": ",", "span ms": _MS, "own ms": _MS, "busy": _SHARE}
+    note = "Own time is the span, less waiting in collectives. The rest is about the first row."
+    return Table("ranks", "Ranks, the slowest first", columns, rows, note)
 
 
 def _add_comparison(document: Document, comparison: Comparison, both: tuple[str, str]) -> None:
@@ -134,7 +167,7 @@ def _add_devices(document: Document, devices: list[Device], main: Device) -> Non
     ]
     document.figures.append(Figure("breakdown", "Time breakdown", "ms", "", series, list(bars)))
 
-    top = [(k.name, kinds.kind_of(k.name), k.count, k.total_ms) for k in main.top_kernels]
+    top = [(k.name, k.kind, k.count, k.total_ms) for k in main.top_kernels]
     columns = {"kernel": "", "kind": "", "count": ",", "total ms": _MS}
     document.tables.append(Table("kernels", f"Top kernels of GPU {main.id}", columns, top))
 

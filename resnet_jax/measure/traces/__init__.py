@@ -1,6 +1,7 @@
 """Reading a trace of any profiler, recognised by its content."""
 
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -81,6 +82,12 @@ def _is_ours(path: Path) -> bool:
         return b'"implementation"' in file.read(64)
 
 
+def _has_events(path: Path) -> bool:
+    """A run's other JSON files often lie beside its traces."""
+    with path.open("rb") as file:
+        return bool(re.search(rb'"(traceEvents|ph)"\s*:', file.read(2**16)))
+
+
 def _newest_in(folder: Path) -> Path:
     """Of our own profiles, the outermost: a peer's lies inside."""
     for pattern in (facts_file.FILE, *(f"*{suffix}" for suffix in _SUFFIXES), "*.json"):
@@ -89,6 +96,7 @@ def _newest_in(folder: Path) -> Path:
             found = list(filter(_is_ours, found))
         if pattern == "*.json":
             found = [path for path in found if path.name != "config.json"]
+            found = list(filter(_has_events, found)) or found
         if found:
             return max(found, key=lambda path: (-len(path.parts), path.stat().st_mtime, path))
     raise InputError(f"{folder} holds no trace. Make one with resnet-jax profile.")

@@ -1,13 +1,14 @@
 """Nsight Systems: its SQLite export, and the program that records and exports."""
 
 import contextlib
+import math
 import shutil
 import sqlite3
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from resnet_jax.errors import InputError
 from resnet_jax.measure.timeline import Builder, Timeline
@@ -17,6 +18,16 @@ from resnet_jax.measure.traces.names import range_name
 _KIND = "CUPTI_ACTIVITY_KIND_"
 _DIRECTIONS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 10: "PtoP"}
 _THREAD_BITS = 24  # a global thread id ends in its own number; the rest names the process
+
+
+class _Stream(NamedTuple):
+    """Processes that share a card number their streams alike."""
+
+    number: int | None
+    process: int | None
+
+    def __str__(self) -> str:
+        return f"stream {self.number}"
 
 
 def program() -> str:
@@ -99,15 +110,18 @@ def _read(database: sqlite3.Connection) -> Timeline:
     strings = {number: str(text) for number, text in rows("StringIds", "id", "value")}
     timeline = Builder("Nsight Systems")
     timeline.cards = {int(n): str(name) for n, name in rows("TARGET_INFO_GPU", "id", "name")}
+    for (began,) in rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs"):
+        timeline.clock_start = began
     place = ("start", "end", "deviceId", "streamId", "globalPid")
-    for table, group, column, name_of in (
-        ("KERNEL", timeline.kernels, "demangledName", lambda key: strings.get(key, "kernel")),
-        ("GRAPH_TRACE", timeline.kernels, "graphId", lambda key: f"CUDA graph {key}"),
-        ("MEMCPY", timeline.copies, "copyKind", lambda key: f"Memcpy {_DIRECTIONS.get(key, '')}"),
-        ("MEMSET", timeline.copies, "memKind", lambda _: "Memset"),
+    for table, column, name_of in (
+        ("KERNEL", "demangledName", lambda key: strings.get(key, "kernel")),
+        ("GRAPH_TRACE", "graphId", lambda key: f"CUDA graph {key}"),
+        ("MEMCPY", "copyKind", lambda key: f"Memcpy {_DIRECTIONS.get(key, '')}"),
+        ("MEMSET", "memKind", lambda _: "Memset"),
     ):
         for start, end, device, stream, process, key in rows(_KIND + table, *place, column):
-            timeline.add(group, start, end - start, name_of(key), device, f"stream {stream}")
+            name, lane = name_of(key), _Stream(stream, process)
+            timeline.add(timeline.work(name), *_times(start, end), name, device, lane)
             if process:
                 timeline.processes.setdefault(device, set()).add(process >> _THREAD_BITS)
     for table, group, key_column in (
@@ -120,5 +134,13 @@ def _read(database: sqlite3.Connection) -> Timeline:
             if end is not None:
                 process, number = divmod(thread or 0, 1 << _THREAD_BITS)
                 name = range_name(str(text or strings.get(key, "")))
-                timeline.add(group, start, end - start, name, process, f"thread {number}")
+                timeline.add(group, *_times(start, end), name, process, f"thread {number}")
     return timeline.build()
+
+
+def _times(start: Any, end: Any) -> tuple[float, float]:
+    """The start and the duration. SQLite lets any column hold NULL or text."""
+    try:
+        return start, end - start
+    except TypeError:
+        return math.nan, math.nan

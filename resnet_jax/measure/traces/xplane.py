@@ -1,23 +1,23 @@
 """The `.xplane.pb` of JAX's profiler."""
 
+import contextlib
 import re
 import warnings
 from typing import Any
 
+from google.protobuf import empty_pb2, message, unknown_fields
 from jax.profiler import ProfileData
 
 from resnet_jax.measure.timeline import STEP, Builder, Timeline
 from resnet_jax.measure.traces.errors import TraceError
 from resnet_jax.measure.traces.names import range_name
 
-_COPY = re.compile(r"Mem(cpy|set)")
+_PATH_TO_NAMES = (1, 4, 2, 2)
+"""The numbers of the fields XSpace.planes, event_metadata, its map's value, and name."""
 
 
 def read(data: bytes, *, by_operation: bool) -> Timeline:
-    try:
-        planes = list(ProfileData.from_serialized_xspace(data).planes)
-    except (RuntimeError, ValueError):
-        planes = []
+    planes = _planes(data) or _planes(_with_readable_names(data))
     if not any(plane.name.startswith("/host:CPU") for plane in planes):
         raise TraceError("is truncated, or is not a trace of JAX's profiler. Copy it again")
     timeline, launched = Builder("JAX profiler"), set()
@@ -31,6 +31,27 @@ def read(data: bytes, *, by_operation: bool) -> Timeline:
     return timeline.build()
 
 
+def _planes(data: bytes) -> list[Any]:
+    try:
+        return list(ProfileData.from_serialized_xspace(data).planes)
+    except (RuntimeError, ValueError):
+        return []
+
+
+def _with_readable_names(data: bytes, path: tuple[int, ...] = _PATH_TO_NAMES) -> bytes:
+    """JAX's reader refuses a whole file for one name that is not UTF-8. No length changes."""
+    if not path:
+        return data.decode(errors="surrogateescape").encode(errors="replace")
+    mended, at = bytearray(data), 0
+    with contextlib.suppress(message.DecodeError):
+        for field in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data)):
+            if isinstance(value := field.data, bytes):
+                at = data.index(value, at) + len(value)
+                if field.field_number == path[0]:
+                    mended[at - len(value) : at] = _with_readable_names(value, path[1:])
+    return bytes(mended)
+
+
 def _read_device(timeline: Builder, plane: Any, device: int, by_operation: bool) -> set[str]:
     """Returns the kernels' names."""
     timeline.cards[device] = str(dict(plane.stats).get("gpu_device_name", ""))
@@ -40,10 +61,7 @@ def _read_device(timeline: Builder, plane: Any, device: int, by_operation: bool)
             continue  # a summary that a viewer derived from the streams
         lane = f"stream {stream[1]}"
         for event in line.events:
-            if _COPY.match(name := event.name):
-                group = timeline.copies
-            else:
-                group = timeline.kernels
+            if (group := timeline.work(name := event.name)) is timeline.kernels:
                 names.add(name)
             if by_operation:
                 name = str(dict(event.stats).get("hlo_op", ""))
