@@ -125,7 +125,7 @@ def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Trai
     network = NETWORKS.get(architecture.name)
     if not network or network.detects or not classes or len(classes) != len(class_names):
         raise InputError(f"The metadata of {source} describes no classifier that this release has.")
-    task = field("task", Task) if "task" in metadata else "classes"
+    task: Task = field("task", Task) if "task" in metadata else "classes"
     outputs = 1 if (task, len(classes)) == ("binary", 2) else len(classes)
     variables = names.from_torch(tensors, architecture, outputs, source)
     preprocessing, holdout = field("preprocessing", Preprocessing), field("holdout", Holdout | None)
