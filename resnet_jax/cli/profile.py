@@ -68,7 +68,8 @@ def run_profile(args: argparse.Namespace) -> int:
     config = arguments.read_measured_config(args, tables=True)
     if args.steps > MOST_STEPS:
         raise InputError(f"--steps is {args.steps:,}, but a trace holds at most {MOST_STEPS:,}.")
-    documents.check(args)
+    data = [arguments.user_path(config.data.path)] if config.data.path else []
+    documents.check(args, data, sealed=list(filter(Path.is_dir, data)))
     ceilings = read_ceilings(args.ceilings) if args.ceilings else None
     from resnet_jax.profiling.profile import PEER_FOLDER, profile
 

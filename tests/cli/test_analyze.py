@@ -75,6 +75,12 @@ def test_what_cannot_be_read_says_what_to_do(cli, files, tmp_path, monkeypatch):
     assert "over the limit" in cli("analyze", files[1])[2]
 
 
+def test_profile_writes_no_page_into_its_data(cli, tmp_path):
+    write(tmp_path / "data/cat/a.png", "")
+    status, _, said = cli("profile", "--config", "demo", "--data", "data", "--html", "data/a.html")
+    assert (status, "inside the data set" in said) == (2, True)
+
+
 @pytest.mark.parametrize(("flag", "name"), [("--html", "page.html"), ("--export", "paper")])
 def test_a_full_disk_is_named_with_what_to_do(cli, files, monkeypatch, flag, name):
     def full(*_):
