@@ -93,9 +93,12 @@ def test_a_sweep_on_tables_of_format_1_reports_predicts_and_continues(cli, tmp_p
     unpack("sweeps-1", tmp_path)
     (before,) = json.loads(cli("report", "tables", "--json")[1])["sweeps"]
     assert [one["val_loss"] for one in before["members"]] == pytest.approx([203621.1, 83743.9])
-    assert cli("predict", "tables", "prices.csv", "--out", "now.csv")[0] == 0
-    now, then = (np.loadtxt(f, delimiter=",", skiprows=1) for f in ("now.csv", "predictions.csv"))
-    np.testing.assert_allclose(now, then, rtol=1e-6)
+    for number in "01":
+        assert cli("predict", "tables", "prices.csv", "--member", number, "--out", number)[0] == 0
+    *each, mean = (
+        np.loadtxt(f, delimiter=",", skiprows=1)[:, 1] for f in (*"01", "predictions.csv")
+    )
+    np.testing.assert_allclose(np.mean(each, axis=0), mean, rtol=1e-6)
 
     status, _, said = cli(*TABLES.split(), "--epochs", 3)
     assert (status, "Continuing, with 4 epochs done" in said) == (0, True), said

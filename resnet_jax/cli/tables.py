@@ -1,15 +1,24 @@
 """`resnet-jax export` and `resnet-jax predict`, for models of tables."""
 
 import argparse
+import csv
 import logging
+import math
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from input_pipeline.tables import is_identifier_name
 from resnet_jax.cli import documents, output
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import paths
+from resnet_jax.runtime import outputs, paths
+from resnet_jax.runtime.text import printable
 from resnet_jax.sweep.results import csv_text
-from resnet_jax.sweep.table_models import export_member, predict_table
+from resnet_jax.sweep.table_models import Predictions, export_member, predict_table
+
+_NEGATIVE = re.compile(r"-[1-9][0-9]{0,18}")
 
 log = logging.getLogger(__name__)
 
@@ -27,40 +36,61 @@ def run_export(args: argparse.Namespace) -> int:
 
 
 def run_predict(args: argparse.Namespace) -> int:
-    """Takes `weights`, `inputs`, `member`, `out` and `json`."""
+    """Takes `weights`, `inputs`, `member`, `out`, `overwrite` and `json`."""
     if len(args.inputs) > 1:
         raise InputError(f"A model of tables takes one table, not {len(args.inputs)} files.")
     table, out = Path(args.inputs[0]).expanduser(), args.out and Path(args.out).expanduser()
+    weights = Path(args.weights).expanduser()
     if out:
-        _require_ours(out, table)
-    found = predict_table(Path(args.weights).expanduser(), table, args.member)
-    columns = {"row": range(1, len(found.values) + 1), "prediction": found.values.tolist()}
-    if found.deviations is not None:
-        columns["deviation"] = found.deviations.tolist()
+        read = [table, *paths.files_of_weights(weights)]
+        guard = outputs.Guard(args.overwrite, read, paths.saves_in(weights))
+        guard.check(out, "--out", _is_predictions)
+    columns = _columns(found := predict_table(weights, table, args.member))
     rows = list(zip(*columns.values(), strict=True))
     who = f"the mean of {len(found.members):,} members"
     who = who if len(found.members) > 1 else f"member {found.members[0]}"
     count = f"{len(rows):,} row" + "s" * (len(rows) != 1)
-    log.info(f"{found.target} for {count}, by {who}" + ("." if out else ":"))
+    if empty := columns["prediction"].count(None):
+        log.warning(f"Empty rows keep their place, and have no prediction: {empty:,}.")
+    log.info(f"{printable(found.target)} for {count}, by {who}" + ("." if out else ":"))
     if out:
-        documents.write_file(out, csv_text([columns, *rows]), "The table of predictions")
+        documents.write_file(out, _csv(columns), "The table of predictions")
     if args.json:
         each = [dict(zip(columns, row, strict=True)) for row in rows]
         print(
             output.to_json({"target": found.target, "members": found.members, "predictions": each})
         )
     elif not out:
-        sys.stdout.write(csv_text([columns, *rows]))
+        sys.stdout.write(_csv(columns))
     return 0
 
 
-def _require_ours(out: Path, table: Path) -> None:
-    """Only earlier predictions are replaced, never somebody's data."""
-    paths.require_writable(out.absolute().parent, "--out")
-    if not out.exists():
-        return
-    if out.is_file() and out.resolve() != table.resolve():
-        with out.open("rb") as file:
-            if file.readline(64) in (b"row,prediction\n", b"row,prediction,deviation\n"):
-                return
-    raise InputError(f"{out} holds no predictions, so it is not replaced. Give another --out.")
+def _is_predictions(path: Path) -> bool:
+    """One to which somebody has added a column is theirs."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        names = next(csv.reader([file.readline(2**16)]), [])
+    added = [name for name in names[2:] if name != "deviation" and not is_identifier_name(name)]
+    return names[:2] == ["row", "prediction"] and not added
+
+
+def _columns(found: Predictions) -> dict[str, Sequence[Any]]:
+    """An empty row keeps its place, and has no prediction."""
+    columns: dict[str, Sequence[Any]] = {"row": range(1, len(found.values) + 1)}
+    for name, values in (("prediction", found.values), ("deviation", found.deviations)):
+        if values is not None:
+            columns[name] = [None if math.isnan(value) else value for value in values.tolist()]
+    for given, cells in found.identifiers:
+        name = given or "id"
+        while name in columns:
+            name = f"{name}_id"
+        columns[name] = cells
+    return columns
+
+
+def _csv(columns: dict[str, Sequence[Any]]) -> str:
+    """As text, a negative identifier would be taken for a formula, and marked."""
+    rows = (
+        [int(cell) if isinstance(cell, str) and _NEGATIVE.fullmatch(cell) else cell for cell in row]
+        for row in zip(*columns.values(), strict=True)
+    )
+    return csv_text([columns, *rows])

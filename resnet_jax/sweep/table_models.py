@@ -13,12 +13,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from input_pipeline.errors import DataError
-from input_pipeline.tables import read_table
+from input_pipeline.tables import read_inputs
 from resnet_jax.errors import InputError
 from resnet_jax.runtime import paths, seal
 from resnet_jax.runtime.formats import refuse_newer
+from resnet_jax.runtime.text import printable
 from resnet_jax.sweep import records
-from resnet_jax.sweep.results import read_results
+from resnet_jax.sweep.results import SweepResult, read_results
 
 FORMAT, FORMAT_VERSION = "resnet-jax table model", 1
 
@@ -52,9 +53,11 @@ class Predictions:
     target: str
     members: list[int]
     values: np.ndarray
-    """For each row, the mean over the members."""
+    """For each row, the mean over the members. NaN for a row that is empty."""
     deviations: np.ndarray | None
     """Over the members, if there are several."""
+    identifiers: list[tuple[str, list[str]]]
+    """The name and the cells of each column of the table that names its rows."""
 
 
 def is_table_model(path: Path) -> bool:
@@ -87,23 +90,21 @@ def export_member(
 
 
 def predict_table(weights: Path, table: Path, member: int | None = None) -> Predictions:
-    """With one member, or else the ensemble of all that have weights and did not diverge."""
+    """With one member, or else the ensemble of those with the best-ranked settings."""
     models = _load(weights, member)
-    if len(targets := sorted({model.columns[-1] for model in models})) > 1:
-        raise InputError(f"The members predict {' and '.join(targets)}. Choose one with --member.")
-    read = functools.cache(lambda inputs: read_table(table, None, inputs).values)
+    *names, target = models[0].columns
     try:
-        inputs = [read(model.columns[:-1]) for model in models]
+        inputs = read_inputs(table, names)
     except DataError as error:
         raise InputError(str(error)) from None
     means, deviations = [], []
-    for start in range(0, len(inputs[0]), _BLOCK_ROWS):
-        pairs = zip(models, inputs, strict=True)
-        each = np.stack([model.predict(rows[start:][:_BLOCK_ROWS]) for model, rows in pairs])
+    for start in range(0, len(inputs.values), _BLOCK_ROWS):
+        each = np.stack([model.predict(inputs.values[start:][:_BLOCK_ROWS]) for model in models])
         means.append(each.mean(axis=0))
         deviations += [each.std(axis=0, ddof=1)] if len(models) > 1 else []
     spread = np.concatenate(deviations) if deviations else None
-    return Predictions(targets[0], [m.member for m in models], np.concatenate(means), spread)
+    members = [model.member for model in models]
+    return Predictions(target, members, np.concatenate(means), spread, inputs.identifiers)
 
 
 def _load(weights: Path, member: int | None) -> list[TableModel]:
@@ -114,7 +115,12 @@ def _load(weights: Path, member: int | None) -> list[TableModel]:
     result = read_results(weights)
     numbers = [result.member(member).member]
     if member is None:
-        numbers = [m.member for m in result.members if m.best_epoch and m.status != "diverged"]
+        targets = sorted({one.columns[-1] for one in records.read_plan(weights).members})
+        if len(targets) > 1:
+            raise InputError(
+                f"The members predict {' and '.join(targets)}. Choose one with --member."
+            )
+        numbers = _best_ranked(result)
     models = _from_folder(weights, numbers, latest=False)
 
     def learned(model: TableModel) -> bool:
@@ -127,6 +133,16 @@ def _load(weights: Path, member: int | None) -> list[TableModel]:
             f"{len(models) - len(sound):,} of {len(models):,} members."
         )
     return sound or models
+
+
+def _best_ranked(result: SweepResult) -> list[int]:
+    """The members that differ only in seed and fold, have weights, and did not diverge."""
+    sound = {m.member for m in result.members if m.best_epoch and m.status != "diverged"}
+    rank = next(rank for rank in result.ranking if sound.intersection(rank.members))
+    if rank.settings:
+        listed = ", ".join(f"{key}={value}" for key, value in rank.settings.items())
+        log.info(f"Using the best-ranked settings: {printable(listed)}.")
+    return [number for number in rank.members if number in sound]
 
 
 def _from_folder(workdir: Path, numbers: list[int], *, latest: bool) -> list[TableModel]:

@@ -1,10 +1,14 @@
 """Members on tables: in groups that share a program, and chunks that fit in memory."""
 
+import contextlib
 import copy
+import dataclasses
 import logging
 import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,22 +22,50 @@ from resnet_jax.runtime import allocator, devices
 from resnet_jax.runtime.annotate import annotate
 from resnet_jax.runtime.compiler import enable_compile_cache
 from resnet_jax.runtime.stop import Stop
+from resnet_jax.runtime.text import first_few, printable
+from resnet_jax.sweep import records
 from resnet_jax.sweep.members import program_of
 from resnet_jax.sweep.records import Score
 from resnet_jax.sweep.table_states import TableStates
 from resnet_jax.training.numbers import stack
-from resnet_jax.training.table_data import Rows
+from resnet_jax.training.table_data import Rows, find_rows, is_constant
 from resnet_jax.training.table_epoch import Progress, Report, TableEpoch
 
 _LINE_SECONDS = 5.0
+_TABLES_SHOWN, _NAMES_SHOWN = 20, 50
 _QUEUED_ON_CPU, _QUEUED_EPOCHS = 0, 2
 """Enough to keep a GPU busy while the host reads a report."""
 
 log = logging.getLogger(__name__)
 
 
+def rows_in(workdir: Path, configs: list[Config], *, fresh: bool = False) -> list[Rows]:
+    """A run that has begun with an identifier or a totals row among its data keeps them."""
+    if fresh or not records.is_sweep(workdir):
+        return find_rows(configs)
+    begun = [(one.data, one.columns) for one in records.read_plan(workdir).members]
+    for whole in (False, True):
+        with contextlib.suppress(InputError):
+            if data_of(runs := find_rows(configs, whole=whole)) == begun:
+                if whole:
+                    log.warning(
+                        "This run began with every column and row of its table, and keeps them. "
+                        "With --fresh, row identifiers and totals are left out."
+                    )
+                return runs
+    return find_rows(configs)
+
+
+def data_of(runs: list[Rows]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each one's fingerprint and columns."""
+    tables = {id(run.table): run.table for run in runs}
+    found = {key: (table.fingerprint(), table.columns) for key, table in tables.items()}
+    return [found[id(run.table)] for run in runs]
+
+
 def train_tables(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: int | None) -> None:
     """Takes each member, by its number, from its save to its end. Raises `Stop.error` if asked."""
+    _describe(runs.values())
     saved = states.saved
     left = {
         number: run
@@ -56,6 +88,27 @@ def train_tables(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: 
                 "Out of memory. Look for other programs on the card with nvidia-smi, or train "
                 "fewer members at once with --chunk. What was saved before is whole."
             ) from None
+
+
+def _describe(runs: Iterable[Rows]) -> None:
+    """What is used of each table. Of many tables, only those that have a part left out."""
+    for number, run in enumerate({id(run.table): run for run in runs}.values()):
+        table, (*inputs, target) = run.table, run.table.columns
+        constant = np.flatnonzero(is_constant(table.values.T))
+        remarks = {
+            "Left out, as a row identifier, unless data.inputs lists it": table.identifiers,
+            "Left out, as a total of other rows": [f"row {row}" for row in table.totals],
+            "Constant, or so but for rounding": [table.columns[n] for n in constant],
+        }
+        lines = [f"{what}: {_listed(names)}." for what, names in remarks.items() if names]
+        if lines or number < _TABLES_SHOWN:
+            size = f"{run.config.data.path}: {len(table.values):,} rows."
+            for line in (f"{size} Target: {target}. Inputs: {_listed(inputs)}.", *lines):
+                log.info(printable(line))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return first_few(names, _NAMES_SHOWN, ", ")
 
 
 def groups(runs: dict[int, Rows]) -> list[list[int]]:
@@ -130,13 +183,17 @@ class _Chunk:
     def __init__(
         self, epoch: TableEpoch, runs: dict[int, Rows], size: int, states: TableStates
     ) -> None:
-        self._epoch, self._runs, self._states = epoch, list(runs.values()), states
+        self._epoch, self._states = epoch, states
+        self._runs: list[Rows] = []
         self._scores, progress = [], []
         for number, run in runs.items():
             score, start = Score(number), epoch.first_progress(run)
             if number in states.saved:
                 score = copy.deepcopy(states.saved[number].score)
                 start = epoch.packed(states.restore(number, epoch.trees(start)))
+                # Weights fit only the scaling that they were trained with.
+                run = dataclasses.replace(run, **states.restore(number, {"deviation": 0}))
+            self._runs.append(run)
             self._scores.append(score)
             progress.append(start)
         spare = size - len(runs)

@@ -167,8 +167,8 @@ def test_predictions_are_in_the_targets_units_and_from_the_best_epoch(swept, mem
     assert export_member(folder, out, 5, latest=True).epoch == 6
     assert not np.allclose(predict_table(out, table).values, each[5])
     ensemble = predict_table(folder, table)
-    assert ensemble.members == list(each)
-    np.testing.assert_allclose(ensemble.values, np.mean(list(each.values()), axis=0))
+    assert ensemble.members == [min(each, key=lambda number: swept.members[number].val_loss)]
+    np.testing.assert_allclose(ensemble.values, each[ensemble.members[0]])
     assert [is_table_model(path) for path in (folder, out, table, tmp_path)] == [1, 1, 0, 0]
     with pytest.raises(InputError, match="Member 2 has no weights: it diverged"):
         export_member(folder, out, 2)
@@ -188,6 +188,37 @@ def test_the_export_and_predict_commands(swept, tmp_path, cli):
     assert "must end in .safetensors" in cli("export", swept.workdir, table)[2]
     assert "Cannot write" in cli("export", swept.workdir, table / weights.name)[2]
     assert "a model of tables" in cli("evaluate", weights, "--data", tmp_path)[2]
+
+
+def test_predictions_carry_the_identifier_row_for_row(swept, tmp_path, cli):
+    table, out = tmp_path / "new.csv", tmp_path / "out.csv"
+    table.write_text("id,time,size\n007,1.7e9,0\n,,\n=A1,1700000001,0\n-4,1.7e9,0\n")
+    for _ in range(2):
+        assert cli("predict", swept.workdir, table, "--out", out)[0] == 0
+    rows = list(csv.DictReader(out.read_text().splitlines()))
+    assert [row["row"] + row["id"] for row in rows] == ["1007", "2", "3'=A1", "4-4"]
+    found = [float(row["prediction"] or "nan") for row in rows]
+    assert found == pytest.approx([5000, np.nan, 5300, 5000], abs=60, nan_ok=True)
+
+    out.write_text("row,prediction,my notes\n1,2,good\n")
+    assert "not replaced" in cli("predict", swept.workdir, table, "--out", out)[2]
+    assert cli("predict", swept.workdir, table, "--out", out, "--overwrite")[0] == 0
+
+
+def with_identifier_and_total(base, path):
+    header, *rows = Path(base.data.path).read_text().splitlines()
+    total = np.loadtxt(rows, delimiter=",").sum(axis=0)
+    lines = [f"{n},{row}" for n, row in enumerate([*rows, ",".join(map(str, total))])]
+    path.write_text("\n".join([f"id,{header}", *lines]))
+    return path
+
+
+def test_an_identifier_and_a_total_change_no_result(cli, base, swept, tmp_path):
+    table = with_identifier_and_total(base, tmp_path / "t.csv")
+    _, printed, said = cli("train", *ARGUMENTS, "--data", table, "--json")
+    assert json.loads(printed)["best"]["val_loss"] == pytest.approx(swept.members[0].val_loss, 1e-3)
+    for part in ("Inputs: time, size.", "lists it: id.", "total of other rows: row 152."):
+        assert part in said
 
 
 def test_an_interrupted_sweep_continues_to_the_same_bits(swept, members, tmp_path, monkeypatch):
@@ -240,6 +271,11 @@ def test_parts_merge_into_the_whole(base, tmp_path):
     assert whole.ranking[0].means["val_loss"] == pytest.approx(statistics.mean(losses[2:]))
     assert whole.ranking[0].deviations["val_loss"] == pytest.approx(statistics.stdev(losses[2:]))
     assert sweep(members, tmp_path).members == whole.members
+    each = [predict_table(tmp_path, Path(base.data.path), number).values for number in (2, 3)]
+    ensemble = predict_table(tmp_path, Path(base.data.path))
+    assert ensemble.members == [2, 3]
+    np.testing.assert_allclose(ensemble.values, (each[0] + each[1]) / 2)
+    np.testing.assert_allclose(ensemble.deviations, abs(each[0] - each[1]) / 2**0.5)
 
 
 def test_a_folder_gives_a_member_for_each_file(cli, tmp_path):
@@ -285,7 +321,6 @@ def test_a_profile_points_to_sweep(base, tmp_path, monkeypatch):
 
 
 def test_a_sweep_spares_strangers_files_and_survives_a_requeue(cli, tmp_path, monkeypatch):
-    """And its ensemble leaves out a member that blew up but stayed finite."""
     flags = [
         "--config",
         "mlp",
@@ -309,4 +344,4 @@ def test_a_sweep_spares_strangers_files_and_survives_a_requeue(cli, tmp_path, mo
     columns = records.read_plan(tmp_path / "run").members[0].columns[:-1]
     (tmp_path / "new.csv").write_text(",".join(columns) + "\n0,0,0\n")
     _, printed, said = cli("predict", "run", "new.csv", "--json")
-    assert (json.loads(printed)["members"], "Left out" in said) == ([0], True)
+    assert (json.loads(printed)["members"], "optimizer.lr=0.01" in said) == ([0], True)

@@ -6,7 +6,9 @@ import pyarrow.parquet
 import pytest
 
 from input_pipeline.errors import DataError
-from input_pipeline.tables import read_table
+from input_pipeline.tables import read_inputs, read_table
+from input_pipeline.text_tables import read_text_table
+from resnet_jax.training.table_data import is_constant
 
 CLEAN = "a,y,b\n1.5,10,-2\n0.25,20,3e2\n-7,30.125,4\n"
 VALUES = [[1.5, -2, 10], [0.25, 300, 20], [-7, 4, 30.125]]
@@ -54,7 +56,14 @@ def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(tmp_path):
         ("1,2\n3,4\n", "no header"),
         ("a,b\n1,2\n", "no column 'y'. Its columns are: a, b"),
         ("a,a,y\n1,2,3\n", "2 columns named 'a'"),
-        (",a,y\n0,1,2\n", "column 1 has values but no name"),
+        (",a,y\n0,1,2\n0,3,4\n", "column 1 has values but no name"),
+        ("id,y\n1,5\n2,3\n", "id names the rows"),
+        ("a,y\n1,5,2\n2,5,3\n", "row 2, has 3 cells"),
+        ("a\ty\n0.5\t1\t2\n0.7\t3\t4\n", "row 2, has 3 cells"),
+        ("a b y\n1 2 3\n4 6\n", "row 3, has 2 cells"),
+        ("a\tsale y\n1\t2\n", "no column 'y'. Its columns are: a, sale y"),
+        ("a,y\n1.5,1\nTrue,2\n3,4\n", "row 3, column 'a', is 'True'"),
+        ("name,a,y\nx,1,2\nz,3,4\nTotal,90,70\n", "row 4, is labelled 'Total', but"),
         ("y\n1\n", "at least one input"),
         ("a,y\n", "no rows"),
         ("\n", "is empty"),
@@ -110,3 +119,113 @@ def test_parquet_and_npz(tmp_path):
     np.savez(tmp_path / "t.npz", y=y, x=np.array([{}, {}, {}]))
     with pytest.raises(DataError, match="more than plain arrays"):
         read_table(tmp_path / "t.npz", "y")
+
+
+def test_a_null_among_categories_is_an_empty_cell(tmp_path):
+    def read(grades):
+        table = pyarrow.table({"grade": pyarrow.array(grades).dictionary_encode(), "y": [1, 2, 4]})
+        pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+        return read_table(tmp_path / "t.parquet", "y").values[:, 0].tolist()
+
+    assert read(["7", "5", "7"]) == [7, 5, 7]
+    with pytest.raises(DataError, match="row 2, column 'grade', is empty"):
+        read(["5", None, "7"])
+
+
+def test_cells_stay_text_and_know_their_lines(tmp_path):
+    text = 'Labels\n\nfile;note\n007.jpg;"two\nlines"\n;\n\né.jpg\n;\n'
+    table = read_text_table(saved(tmp_path, text, "utf-16"), "File")
+    assert table.header == ["file", "note"]
+    assert table.rows == [["007.jpg", "two\nlines"], ["é.jpg", ""]]
+    assert (table.lines, table.empty_lines) == ([4, 8], [6])
+    with pytest.raises(DataError, match="Save it in UTF-8"):
+        read_text_table(saved(tmp_path, "площадь,y\n1,2\n", "cp1251"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b,y\n1.5,True,2\n-3,false,4\n",
+        '"a"\t"b"\t"y"\n"1"\t1.5\tTRUE\t2\n"2"\t-3\tFALSE\t4\n',
+        '"a" "b" "y"\n"Mazda RX4" 1.5 1 2\n"Fiat 128" -3 0 4\n',
+        '"a","b","y"\n"1",1.5,1,2\n"2",-3,0,4\n',
+        '"","a","b","y"\n"1",1.5,1,2\n"2",-3,0,4\n',
+        "     a  b  y\n0  1.5  1  2 \n1   -3\t0  4\n",
+        "# a b y\n1.5e+00 1 2\n-3 0 4\n",
+        "a b y\n1,5 1 2\n-3 0 4\n",
+    ],
+)
+def test_tables_as_pandas_r_and_numpy_write_them(tmp_path, text):
+    table = read_table(saved(tmp_path, text), "y")
+    assert (table.columns, table.values.tolist()) == (("a", "b", "y"), [[1.5, 1, 2], [-3, 0, 4]])
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "is_input"),
+    [
+        *[(name, "7 3 5", False) for name in ("", "ID", "index", "Unnamed: 0", "PassengerId", "#")],
+        ("sample_id", "s1 s2 s3", False),
+        ("store_id", "7 3 7", True),
+        ("NO", "0.7 0.3 0.5", True),
+        *[(name, "7 3 5", True) for name in ("heat index", "humid", "x", "%")],
+    ],
+)
+def test_an_identifier_is_no_input(tmp_path, name, cells, is_input):
+    rows = [f"{cell},{n},{9 - n}" for n, cell in enumerate(cells.split())]
+    table = read_table(saved(tmp_path, "\n".join([f"{name},a,y", *rows])), "y")
+    assert table.columns == ((name, "a", "y") if is_input else ("a", "y"))
+    assert table.identifiers == (() if is_input else (name or "column 1",))
+
+
+def test_an_identifier_keeps_every_digit_and_may_be_listed(tmp_path):
+    columns = {"id": [2**60 + 1, 2**60], "a": [1.0, 2.0], "y": [3, 4]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "t.parquet")
+    np.savez(tmp_path / "t.npz", **columns)
+    for path in (tmp_path / "t.parquet", tmp_path / "t.npz"):
+        assert read_table(path, "y").columns == ("a", "y")
+        assert read_table(path, "y", ["id", "a"]).columns == ("id", "a", "y")
+        assert read_inputs(path, ["a"]).identifiers == [("id", [str(2**60 + 1), str(2**60)])]
+
+
+def test_totals_are_left_out_and_examples_never(tmp_path):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        exact = rng.normal(rng.choice([0, 30]), 4, (rng.integers(20, 60), 2))
+        values = exact.round(rng.choice([2, 4]))
+        rows = [[f"h{n}", *row] for n, row in enumerate(values)]
+        rows[9][0] = rng.choice(["h9", "Total Recall", "Average"])
+        total, far = exact.sum(axis=0).round(4), values.min() > 0
+        forms = [
+            rows,
+            [*rows, ["Total", *total]],
+            [["Grand total:", *total], *rows],
+            [*rows, ["Sum", "", total[1]], ["Max", *values.max(axis=0)]],
+            [*rows, ["Mean", *exact.mean(axis=0).round(4)]],
+            [*rows[:5], ["", *total], *rows[5:]] if far else rows,
+            [*rows, ["", "Yhteensä", total[1]]] if far else rows,
+        ]
+        if rows[9][0] == "h9":
+            north, south = (["Subtotal", *part.sum(axis=0)] for part in np.split(values, [8]))
+            forms.append([*rows[:8], north, *rows[8:], south, ["Total", *total]])
+        form = forms[rng.integers(len(forms))]
+        text = "\n".join(["id,a,y", *(",".join(map(str, row)) for row in form)])
+        table = read_table(saved(tmp_path, text), "y")
+        assert table.values.tolist() == values.tolist(), text
+        assert list(table.totals) == [n for n, row in enumerate(form, 2) if row not in rows]
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        ([0.3, 0.1 + 0.2], True),
+        ([0.1, np.float32(0.1)], True),
+        ([99.99999, 100, 100.00001], True),
+        ([0, 0.1 + 0.2 - 0.3], True),
+        ([1.7e9, 1.7e9 + 0.5], False),
+        ([1e15, 1e15 + 1], False),
+        ([1.6e-19, 3.2e-19], False),
+        (47.1 + np.linspace(0, 1e-5, 50), False),
+    ],
+)
+def test_rounding_is_told_from_a_small_signal(column, expected):
+    assert is_constant(np.array([column], float)).tolist() == [expected]
