@@ -12,6 +12,7 @@ _STEMS = ("tota", "sum", "somme", "gesamt")
 _SUMMARY = re.compile(
     rf"\W*((grand |overall )?{TOTAL.pattern}|mean|average|avg|mittelwert|moyenne)\W*", re.I
 )
+_SUBTOTAL = re.compile(r"\W*sub\W?total\W*", re.I)
 _STATISTIC = re.compile(r"\W*(median|min(imum)?|max(imum)?|sd|std?\W*(dev\w*)?|count)\W*", re.I)
 _ROUNDING = 0.01
 """Of the root of a column's sum of squares: how far its rounded cells may move its sum."""
@@ -25,18 +26,21 @@ class Totals(NamedTuple):
 
 def find_totals(values: np.ndarray, texts: Iterable[list[str]]) -> Totals:
     """`values` is `[rows, columns]`, with NaN for no number. `texts` are columns of labels."""
-    named, outer = set[int](), dict[int, str]()
+    named, outer = dict[int, str](), dict[int, str]()
     for cells in texts:
         joined = " ".join(cells).lower()
         if any(stem in joined for stem in _STEMS):
-            named |= {row for row, cell in enumerate(cells) if TOTAL.search(cell)}
+            named |= {row: cell for row, cell in enumerate(cells) if TOTAL.search(cell)}
         outer |= _outer_summaries(cells)
     last = len(values) - 1
     with np.errstate(all="ignore"):
-        for marked in (named, named & {0, last}):  # with subtotals, or else without
+        for marked in (set(named), set(named) & {0, last}):  # with subtotals, or else without
             rows = sorted(marked | set(outer))
             if marked and _all_add_up(values, rows, marked):
                 return Totals(rows)
+        for row, label in named.items():
+            if _SUBTOTAL.fullmatch(label):
+                return Totals([], (row, label))
         if outer:
             others = np.delete(values, list(outer), axis=0)
             if any(_adds_up(values[n], others) or _is_mean(values[n], others) for n in outer):
@@ -60,7 +64,7 @@ def _outer_summaries(cells: list[str]) -> dict[int, str]:
         fits = _SUMMARY.fullmatch(cell) or _STATISTIC.fullmatch(cell)
         return bool(fits) and cells.count(cell) == 1
 
-    found = {}
+    found: dict[int, str] = {}
     for order in (range(len(cells)), reversed(range(len(cells)))):
         run = {row: cells[row] for row in itertools.takewhile(is_label, order)}
         if any(map(_SUMMARY.fullmatch, run.values())):

@@ -39,6 +39,8 @@ class Table:
     """The columns that were left out, since they name the rows."""
     totals: tuple[int, ...] = ()
     """The file's rows that were left out, since they sum up others."""
+    whole: bool = False
+    """Whether neither was looked for."""
 
     def fingerprint(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.values).data).hexdigest()[:16]
@@ -95,6 +97,7 @@ def read_table(
         np.delete(values, totals.rows, axis=0) if totals.rows else values,
         tuple(map(file.shown, identifiers)),
         tuple(lines[row] for row in totals.rows),
+        whole,
     )
 
 

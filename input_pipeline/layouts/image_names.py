@@ -1,16 +1,17 @@
 """Which image a name in a label file stands for."""
 
-import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 _Spelling = Callable[[str], str]
+_Index = dict[str, list[int]]
 
 
 def _stem(path: str) -> str:
-    return posixpath.splitext(path)[0]
+    stem, _, ending = path.rpartition(".")
+    return stem if stem and "/" not in ending else path
 
 
 _SPELLINGS: tuple[tuple[_Spelling, _Spelling], ...] = (
@@ -26,35 +27,39 @@ class ImageNames:
     """Finds images by whole name, or else without folder, ending or letter case."""
 
     def __init__(self, images: Sequence[str]) -> None:
-        self._paths = [_normal(image) for image in images]
-        folders = {tuple(path.split("/")[:-1]) for path in self._paths}
+        paths = [_normal(image) for image in images]
+        folders = [folder.split("/") for folder in {path.rpartition("/")[0] for path in paths}]
         shared = takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))
-        self._top = len(list(shared))
-        self._indexes: list[tuple[dict[str, list[int]], dict[str, list[int]]]] = []
+        self._top = "".join(f"{level[0]}/" for level in shared if level[0])
+        self._paths = [path.removeprefix(self._top) for path in paths]
+        self._indexes: list[tuple[_Index, _Index]] = []
 
     def find(self, name: str) -> list[int]:
         """The places of the images that fit it best: none, one, or several if it is ambiguous."""
         name = _normal(name)
         for number, (keep, fold) in enumerate(_SPELLINGS):
             if number == len(self._indexes):
-                self._indexes.append(self._index([fold(keep(path)) for path in self._paths]))
-            whole, tails = self._indexes[number]
-            key, *shorter = _tails(fold(name))
-            if found := tails.get(key):
+                self._indexes.append(_index(list(map(fold, map(keep, self._paths)))))
+            whole, short = self._indexes[number]
+            if found := whole.get(key := fold(name)):
                 return found
-            for tail in shorter:  # the name starts above the data set
-                if found := whole.get(tail):
-                    return found
+            for tail in _tails(key):  # it may start at any level above the images' shared folder
+                above, top = f"/{key.removesuffix(tail)}", f"/{fold(self._top)}"
+                if tail in whole and (above.endswith(top) or top.endswith(above)):
+                    return whole[tail]
+            if found := short.get(key):
+                return found
         return []
 
-    def _index(self, paths: list[str]) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
-        """A path from the folder that holds all the images is whole, and no other's short form."""
-        whole, own, short = (defaultdict[str, list[int]](list) for _ in range(3))
-        for place, path in enumerate(paths):
-            whole[path].append(place)
-            for depth, tail in enumerate(_tails(path)):
-                (own if depth <= self._top else short)[tail].append(place)
-        return whole, short | own
+
+def _index(paths: list[str]) -> tuple[_Index, _Index]:
+    """By whole path, and by each of its shorter forms."""
+    whole, short = (defaultdict[str, list[int]](list) for _ in range(2))
+    for place, path in enumerate(paths):
+        whole[path].append(place)
+        for tail in _tails(path):
+            short[tail].append(place)
+    return whole, short
 
 
 def _normal(name: str) -> str:
@@ -62,8 +67,8 @@ def _normal(name: str) -> str:
 
 
 def _tails(path: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`."""
-    tails = [path]
-    while "/" in tails[-1]:
-        tails.append(tails[-1].partition("/")[2])
+    """`b/c` and `c` of `a/b/c`."""
+    tails = []
+    while "/" in path:
+        tails.append(path := path.partition("/")[2])
     return tails

@@ -5,7 +5,6 @@ import csv
 import logging
 import math
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -61,7 +60,7 @@ def run_predict(args: argparse.Namespace) -> int:
             output.to_json({"target": found.target, "members": found.members, "predictions": each})
         )
     elif not out:
-        sys.stdout.write(_csv(columns))
+        output.print_lines(_csv(columns).splitlines())
     return 0
 
 

@@ -47,11 +47,6 @@ def rows_in(workdir: Path, configs: list[Config], *, fresh: bool = False) -> lis
     for whole in (False, True):
         with contextlib.suppress(InputError):
             if data_of(runs := find_rows(configs, whole=whole)) == begun:
-                if whole:
-                    log.warning(
-                        "This run began with every column and row of its table, and keeps them. "
-                        "With --fresh, row identifiers and totals are left out."
-                    )
                 return runs
     return find_rows(configs)
 
@@ -65,6 +60,11 @@ def data_of(runs: list[Rows]) -> list[tuple[str, tuple[str, ...]]]:
 
 def train_tables(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: int | None) -> None:
     """Takes each member, by its number, from its save to its end. Raises `Stop.error` if asked."""
+    if any(run.table.whole for run in runs.values()):
+        log.warning(
+            "This run began with every column and row of its table, and keeps them. "
+            "With --fresh, row identifiers and totals are left out."
+        )
     _describe(runs.values())
     saved = states.saved
     left = {

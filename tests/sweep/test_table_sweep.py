@@ -1,10 +1,12 @@
 import csv
+import dataclasses
 import functools
 import itertools
 import json
 import shutil
 import statistics
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -172,6 +174,17 @@ def test_predictions_are_in_the_targets_units_and_from_the_best_epoch(swept, mem
     assert [is_table_model(path) for path in (folder, out, table, tmp_path)] == [1, 1, 0, 0]
     with pytest.raises(InputError, match="Member 2 has no weights: it diverged"):
         export_member(folder, out, 2)
+
+
+def test_an_ensemble_leaves_out_a_seed_that_blew_up_but_stayed_finite(swept, base, tmp_path):
+    plan = json.loads((shutil.copytree(swept.workdir, tmp_path / "run") / "sweep.json").read_text())
+    for seed, member in enumerate(plan["members"]):
+        member["settings"] = plan["members"][0]["settings"] | {"seed": seed}
+    (tmp_path / "run/sweep.json").write_text(json.dumps(plan))
+    result = read_results(tmp_path / "run")
+    result.members[1] = dataclasses.replace(result.members[1], val_loss=1e9)
+    with mock.patch("resnet_jax.sweep.table_models.read_results", return_value=result):
+        assert predict_table(tmp_path / "run", Path(base.data.path)).members == [0, 3, 4, 5]
 
 
 def test_the_export_and_predict_commands(swept, tmp_path, cli):

@@ -57,6 +57,7 @@ def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(tmp_path):
         ("a,b\n1,2\n", "no column 'y'. Its columns are: a, b"),
         ("a,a,y\n1,2,3\n", "2 columns named 'a'"),
         (",a,y\n0,1,2\n0,3,4\n", "column 1 has values but no name"),
+        ("name,a,y\nx,1,2\nSubtotal,9,7\nz,3,4\n", "row 3, is labelled 'Subtotal'"),
         ("id,y\n1,5\n2,3\n", "id names the rows"),
         ("a,y\n1,5,2\n2,5,3\n", "row 2, has 3 cells"),
         ("a\ty\n0.5\t1\t2\n0.7\t3\t4\n", "row 2, has 3 cells"),
