@@ -3,10 +3,15 @@
 import hashlib
 from collections.abc import Callable
 
+import numpy as np
+
+from input_pipeline.decode import decode_as_stored
+from input_pipeline.depth import some_values
 from input_pipeline.errors import DataError, UnreadableImageError
 from input_pipeline.images import MAX_SKIPPED_IN_A_ROW
 from input_pipeline.index import Dataset, Problem, Source, Split
 from input_pipeline.parallel import in_order
+from input_pipeline.pixel_range import loses_contrast
 
 
 def find_problems(
@@ -16,30 +21,44 @@ def find_problems(
     workers: int = 0,
     advance: Callable[[], None] = lambda: None,
 ) -> list[Problem]:
-    """The index's own problems, unreadable images, and images that occur twice."""
+    """The index's own problems, and images that are unreadable, flat, or there twice."""
     problems = list(dataset.problems)
     first_seen: dict[bytes, tuple[Split, int]] = {}
-    for split in (dataset.val, dataset.train):
-        digests, in_a_row = in_order(_digest, split, workers), 0
-        for index, digest in enumerate(digests):
+    for split in reversed(dataset.splits.values()):
+        in_a_row = 0
+        for index, result in enumerate(in_order(_inspect, split, workers)):
             advance()
-            in_a_row = in_a_row + 1 if isinstance(digest, DataError) else 0
-            if isinstance(digest, DataError):
-                skipped = skip_unreadable and isinstance(digest, UnreadableImageError)
+            in_a_row = in_a_row + 1 if isinstance(result, DataError) else 0
+            if isinstance(result, DataError):
+                skipped = skip_unreadable and isinstance(result, UnreadableImageError)
                 too_many = in_a_row >= min(MAX_SKIPPED_IN_A_ROW, len(split))
-                problems.append(Problem("unreadable", str(digest), fatal=too_many or not skipped))
-            elif digest not in first_seen:
-                first_seen[digest] = split, index
-            else:
-                other, at = first_seen[digest]
+                fatal = split is not dataset.test and (too_many or not skipped)
+                problems.append(Problem("unreadable", str(result), fatal))
+                continue
+            digest, flat = result
+            if flat:
+                problems.append(Problem("no-contrast", flat))
+            other, at = first_seen.setdefault(digest, (split, index))
+            if other is not split or at != index:
                 kind = "duplicate" if other.labels[at] == split.labels[index] else "two-labels"
                 message = f"{split.path(index)} is also {other.path(at)}."
                 problems.append(Problem(kind if other is split else "in-both-splits", message))
     return problems
 
 
-def _digest(source: Source) -> bytes | DataError:
+def _inspect(source: Source) -> tuple[bytes, str] | DataError:
+    """The file's digest, and a sentence if the set's range leaves it without contrast."""
     try:
-        return hashlib.blake2b(source.load()[0], digest_size=16).digest()
+        with source.named_in_errors():
+            pixels = decode_as_stored(data := source.read(*source.arguments))
     except DataError as error:
         return error
+    flat = ""
+    if pixels.dtype != np.uint8 and loses_contrast(
+        values := some_values(pixels), source.pixel_range
+    ):
+        flat = (
+            f"{source.path} spans {values.min():g} to {values.max():g}, which the set's range "
+            "turns into nearly one value. data.pixel_range=each scales each image by itself."
+        )
+    return hashlib.blake2b(data, digest_size=16).digest(), flat

@@ -1,14 +1,17 @@
 """What every layout is read into: classes, records and labels."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from input_pipeline.decode import decode_image
+from input_pipeline.depth import PixelRange
 from input_pipeline.errors import DataError, UnreadableImageError
 
 MAX_RECORD_BYTES = 256 * 2**20
@@ -45,6 +48,10 @@ class Files:
     def reader(self, index: int) -> Read:
         return read_file, (f"{self.root}/{self.names[index]}",)
 
+    def folders(self) -> Counter[str]:
+        """How many of the files each folder holds."""
+        return Counter([name.rpartition("/")[0] for name in self.names])
+
 
 def read_file(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
@@ -69,12 +76,24 @@ class Source(NamedTuple):
     path: str
     read: Callable[..., bytes]
     arguments: tuple[Any, ...]
+    pixel_range: PixelRange | None = None
 
     def load(self) -> tuple[bytes, np.ndarray]:
         """The bytes and the pixels, or an error that names the image."""
-        try:
+        with self.named_in_errors():
             data = self.read(*self.arguments)
-            return data, decode_image(data)
+            return data, decode_image(data, self.pixel_range)
+
+    def stored(self) -> bytes:
+        """Empty if it is lastingly unreadable, as `data pack` keeps such a record."""
+        with contextlib.suppress(UnreadableImageError), self.named_in_errors():
+            return self.read(*self.arguments)
+        return b""
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
         except UnreadableImageError as error:
             raise UnreadableImageError(f"Cannot read {self.path}: {error}.") from None
         except OSError as error:
@@ -89,19 +108,26 @@ class Split:
     records: Records
     labels: np.ndarray
     """int32 `[records]`, each a position in `Dataset.classes`."""
+    pixel_range: PixelRange | None = None
+    """What becomes black to white in a deep image. With None, each has its own."""
+    digests: Sequence[str] | None = None
+    """Of each record's file as it was before packing, where those are known."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, chosen: np.ndarray) -> "Split":
-        return Split(Selection(self.records, chosen), self.labels[chosen])
+        digests = self.digests and [self.digests[index] for index in chosen]
+        return Split(
+            Selection(self.records, chosen), self.labels[chosen], self.pixel_range, digests
+        )
 
     def path(self, index: int) -> Path:
         return self.records.root / self.records.names[index]
 
     def source(self, index: int) -> Source:
-        records = self.records
-        return Source(f"{records.root}/{records.names[index]}", *records.reader(index))
+        path = f"{self.records.root}/{self.records.names[index]}"
+        return Source(path, *self.records.reader(index), self.pixel_range)
 
     def load(self, index: int) -> tuple[bytes, np.ndarray]:
         return self.source(index).load()
@@ -116,6 +142,14 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Unused:
+    path: str
+    """A folder, from the one that was given."""
+    files: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Dataset:
     layout: str
     root: Path
@@ -123,6 +157,31 @@ class Dataset:
     """In label order."""
     train: Split
     val: Split
+    test: Split | None = None
+    """Training never looks at it."""
+    held_out: bool = False
+    """Whether `val` was taken out of the training images."""
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
     """What the user should know about how the set was read."""
+    unused: tuple[Unused, ...] = ()
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train, "val": self.val} | ({"test": self.test} if self.test else {})
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        return self.train.pixel_range
+
+    def require_sound(self) -> "Dataset":
+        for problem in self.problems:
+            if problem.fatal:
+                raise DataError(problem.message)
+        return self
+
+    def with_pixel_range(self, pixel_range: PixelRange | None) -> "Dataset":
+        splits: dict[str, Any] = {
+            name: replace(split, pixel_range=pixel_range) for name, split in self.splits.items()
+        }
+        return replace(self, **splits)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 2**30
 # A second change within one tick of the file system's clock would leave the same time stamp.
 _SETTLED_NS = 2 * 10**9

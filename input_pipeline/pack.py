@@ -16,6 +16,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from input_pipeline.crops import scaled_shape
 from input_pipeline.errors import UnreadableImageError
+from input_pipeline.fingerprint import content_digest
 from input_pipeline.index import Dataset, Source, Split
 from input_pipeline.layouts.packed import FORMAT_VERSION, MANIFEST
 from input_pipeline.parallel import in_order
@@ -49,28 +50,36 @@ def pack(
     """
     unreadable = []
 
-    def records(split: Split) -> Iterator[bytes]:
-        for record in in_order(functools.partial(_record, short_side), split, workers):
-            if isinstance(record, UnreadableImageError):
-                if not skip_unreadable:
-                    raise UnreadableImageError(f"{record} Remove it, or add --skip-unreadable.")
-                unreadable.append(str(record))
-                record = b""
+    def records(split: Split, digests: list[str]) -> Iterator[bytes]:
+        results = in_order(functools.partial(_record, short_side), split, workers)
+        for index, result in enumerate(results):
+            if isinstance(result, UnreadableImageError):
+                if not skip_unreadable and split is not dataset.test:
+                    raise UnreadableImageError(f"{result} Remove it, or add --skip-unreadable.")
+                unreadable.append(str(result))
+                result = b"", content_digest(split.source(index).stored())
             advance()
-            yield record
+            digests.append(result[1])
+            yield result[0]
+
+    def write(name: str, split: Split) -> dict[str, Any]:
+        digests: list[str] = []
+        return {
+            "shards": _write_shards(partial, name, records(split, digests)),
+            "names": list(split.records.names),
+            "labels": split.labels.tolist(),
+            "digests": list(split.digests or digests),
+        }
 
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)
     try:
-        splits = {
-            name: {
-                "shards": _write_shards(partial, name, records(split)),
-                "names": list(split.records.names),
-                "labels": split.labels.tolist(),
-            }
-            for name, split in (("train", dataset.train), ("val", dataset.val))
+        splits = {name: write(name, split) for name, split in dataset.splits.items()}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "short_side": short_side,
+            "pixel_range": dataset.pixel_range,
         }
-        manifest = {"format_version": FORMAT_VERSION, "short_side": short_side}
         text = json.dumps({**manifest, "classes": dataset.classes, "splits": splits})
         (partial / MANIFEST).write_text(text)
         sizes = [_sync(path) for path in partial.iterdir()]
@@ -79,20 +88,22 @@ def pack(
         partial.rename(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return Packed(
-        str(out), len(dataset.train) + len(dataset.val), len(sizes), sum(sizes), unreadable
-    )
+    images = sum(map(len, dataset.splits.values()))
+    return Packed(str(out), images, len(sizes), sum(sizes), unreadable)
 
 
-def _record(short_side: int | None, source: Source) -> bytes | UnreadableImageError:
+def _record(short_side: int | None, source: Source) -> tuple[bytes, str] | UnreadableImageError:
+    """What to store, and the original's digest, by which a model knows its training images."""
     try:
         data, image = source.load()
     except UnreadableImageError as error:
         return error
     if short_side is None or min(image.shape[:2]) <= short_side:
-        return data
+        return data, content_digest(data)
     smaller = resize(image, *scaled_shape(image.shape[0], image.shape[1], short_side))
-    return simplejpeg.encode_jpeg(smaller, JPEG_QUALITY, colorsubsampling="420")
+    return simplejpeg.encode_jpeg(smaller, JPEG_QUALITY, colorsubsampling="420"), content_digest(
+        data
+    )
 
 
 def _write_shards(folder: Path, split: str, records: Iterator[bytes]) -> list[dict[str, Any]]:

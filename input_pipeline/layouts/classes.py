@@ -11,26 +11,56 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.errors import DataError
-from input_pipeline.index import Dataset, Problem, Records, Split
+from input_pipeline.depth import PixelRange
+from input_pipeline.errors import DataError, NotADatasetError
+from input_pipeline.index import Dataset, Files, Problem, Records, Split, Unused
+from input_pipeline.layouts.splits import ALL, nfc
+
+NO_LABELS = "images without labels"
 
 
 class Labelled(NamedTuple):
     records: Records
     classes: Sequence[str]
     """Each record's class, by name."""
+    digests: Sequence[str] | None = None
+    """See `Split.digests`."""
+
+    def numbered(self, classes: Sequence[str]) -> Split:
+        """Any class that is not among these gets -1."""
+        numbers = {nfc(name): number for number, name in enumerate(classes)}
+        known = {name: numbers.get(nfc(name), -1) for name in set(self.classes)}
+        labels = np.fromiter(map(known.__getitem__, self.classes), np.int32, len(self.classes))
+        return Split(self.records, labels, digests=self.digests)
 
 
 @dataclass
 class Found:
     layout: str
     root: Path
-    order: Sequence[str]
+    order: Sequence[str] = ()
     """Every class that the training split names, in label order, empty ones included."""
-    train: Labelled
-    val: Labelled | None
+    splits: dict[str, Labelled] = field(default_factory=dict)
+    """Any of `train`, `val` and `test`, or else `all`."""
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    sources: list[Path] = field(default_factory=list)
+    """The files that are read and are no records themselves: shards and label files."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why a file, or the unused images under a folder, are left out. Paths are from `root`."""
+    top: Path = Path()
+    """The folder that was given: `root`, or one above it."""
+    unused: list[Unused] = field(default_factory=list)
+    pixel_range: PixelRange | None = None
+    """What a packed set has stored."""
+    called: str | None = None
+    """The split that the folder of `all` is named after, if any."""
+    hint: str = ""
+    """What may be why it has too few classes."""
+
+    @property
+    def training(self) -> Labelled:
+        return self.splits["train" if "train" in self.splits else ALL]
 
 
 def is_wnid(name: str) -> bool:
@@ -51,63 +81,103 @@ def numbered_classes(numbers: Sequence[int], names: Sequence[str] = ()) -> dict[
 
 
 def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> Dataset:
-    problems, notes = list(found.problems), list(found.notes)
-    present = set(found.train.classes)
-    classes = tuple(name for name in found.order if name in present)
-    if len(classes) < 2:
-        raise DataError(
-            f"Training needs images of at least two classes, but {found.root} has {len(classes)}. "
-            "Put each class in a folder of its own."
-        )
-    if empty := [name for name in found.order if name not in present]:
-        message = f"No training images, and so no label, for {_some(empty)}."
-        problems.append(Problem("empty-class", message))
+    problems, notes, unused = list(found.problems), list(found.notes), list(found.unused)
+    classes = _classes(found, problems)
+    train = found.training.numbered(classes)
+    others = {name: found.splits[name] for name in ("val", "test") if name in found.splits}
+    splits = {}
+    for name, labelled in others.items():
+        split = splits[name] = labelled.numbered(classes)
+        if len(strangers := np.flatnonzero(split.labels < 0)):
+            unknown = sorted({labelled.classes[int(n)] for n in strangers})
+            validates = name == next(iter(others)) and not always_hold_out
+            message = (
+                f"The {name} split has {_some_classes(unknown)}, with no training images; for one, "
+                f"{split.path(strangers[0])}. Correct the name, or remove those images."
+            )
+            problems.append(Problem("unknown-class", message, fatal=validates))
+            unused += _left_out(found, split.select(strangers), "of classes that training lacks")
+            splits[name] = split.select(np.flatnonzero(split.labels >= 0))
 
-    numbers = {name: number for number, name in enumerate(classes)}
-    train = _numbered(found.train, numbers)
-    if found.val is None or always_hold_out:
-        train, val = _hold_out(train, holdout)
-        why = (
-            "The validation split is left unseen"
-            if found.val
-            else "There is no labelled validation split"
-        )
+    if held_out := not splits or always_hold_out:
+        train, val = hold_out(train, holdout)
+        why = "The validation split is left unseen" if splits else "There is no validation split"
         notes.append(
             f"{why}, so {100 * holdout:g}% of each class is held out "
             f"({len(val):,} images; set data.holdout to change it)."
         )
+        if unseen := splits.pop("val", None):
+            unused += _left_out(found, unseen, "left unseen by data.always_hold_out")
     else:
-        val = _numbered(found.val, numbers)
-        if len(strangers := np.flatnonzero(val.labels < 0)):
-            unknown = sorted({found.val.classes[int(n)] for n in strangers})
-            message = (
-                f"The validation split has {_some(unknown)}, with no training images; for one, "
-                f"{val.path(strangers[0])}. Correct the name, or remove those images."
-            )
-            problems.append(Problem("unknown-class", message, fatal=True))
-            val = val.select(np.flatnonzero(val.labels >= 0))
+        if "val" not in splits:
+            notes.append("The test split is the only held-out split, so it chooses the best epoch.")
+        val = splits.pop(next(iter(splits)))
     if not len(val):
         problems.append(Problem("no-validation", f"{found.root} has no validation images.", True))
-    elif unseen := [classes[int(n)] for n in np.setdiff1d(range(len(classes)), val.labels)]:
-        problems.append(Problem("empty-class", f"No validation images for {_some(unseen)}."))
-    return Dataset(found.layout, found.root, classes, train, val, tuple(problems), tuple(notes))
+    elif absent := [classes[int(n)] for n in np.setdiff1d(range(len(classes)), val.labels)]:
+        problems.append(
+            Problem("empty-class", f"No validation images for {_some_classes(absent)}.")
+        )
+    dataset = Dataset(
+        found.layout,
+        found.root,
+        classes,
+        train,
+        val,
+        test=splits.get("test"),
+        held_out=held_out,
+        problems=tuple(problems),
+        notes=tuple(notes),
+        unused=tuple(unused),
+    )
+    return dataset.with_pixel_range(found.pixel_range)
 
 
-def _numbered(labelled: Labelled, numbers: dict[str, int]) -> Split:
-    labels = np.fromiter((numbers.get(name, -1) for name in labelled.classes), np.int32)
-    return Split(labelled.records, labels)
+def _left_out(found: Found, split: Split, reason: str) -> list[Unused]:
+    """For records in shards, the path is the shard's."""
+    folders = Files(found.root, split.records.names).folders()
+    return [
+        Unused(os.path.relpath(found.root / folder, found.top), count, f"images {reason}")
+        for folder, count in folders.items()
+    ]
 
 
-def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """Each class gives the images whose names hash lowest, and keeps at least one.
+def _classes(found: Found, problems: list[Problem]) -> tuple[str, ...]:
+    if not {"train", ALL} & set(found.splits):
+        raise NotADatasetError(
+            f"{found.root} has a {' and a '.join(found.splits)} split, but no train split beside "
+            "it. That is enough for evaluate; training needs the rest of the download."
+        )
+    present = set(map(nfc, set(found.training.classes)))
+    # Of two Unicode forms of one name, the first stands for both.
+    spellings = {nfc(name): name for name in reversed(found.order)}
+    order = [name for name in found.order if spellings[nfc(name)] == name]
+    classes = tuple(name for name in order if nfc(name) in present)
+    if len(classes) < 2:
+        raise (DataError if "train" in found.splits else NotADatasetError)(
+            f"Training needs images of at least two classes, but {found.root} has {len(classes)}. "
+            + (found.hint or "Put each class in a folder of its own.")
+        )
+    if empty := [name for name in order if nfc(name) not in present]:
+        message = f"No training images, and so no label, for {_some_classes(empty)}."
+        problems.append(Problem("empty-class", message))
+    return classes
+
+
+def held_out_counts(counts: np.ndarray, share: float) -> np.ndarray:
+    """Each class gives at least one image, and keeps at least one."""
+    return np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
+
+
+def hold_out(split: Split, share: float) -> tuple[Split, Split]:
+    """Each class gives the images whose names hash lowest.
 
     The hash has a seed of its own, so runs with different seeds are scored on the same images.
     """
     keys = np.fromiter(map(_holdout_key, split.records.names), np.uint64)
     order, counts = np.lexsort((keys, split.labels)), np.bincount(split.labels)
     rank = np.arange(len(split)) - np.repeat(np.cumsum(counts) - counts, counts)
-    wanted = np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
-    held = rank < np.repeat(wanted, counts)
+    held = rank < np.repeat(held_out_counts(counts, share), counts)
     return split.select(np.sort(order[~held])), split.select(np.sort(order[held]))
 
 
@@ -117,6 +187,11 @@ def _holdout_key(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(tail, digest_size=8, key=b"holdout-0").digest())
 
 
-def _some(names: Sequence[str]) -> str:
-    listed = ", ".join(repr(name) for name in names[:5]) + ", ..." * (len(names) > 5)
-    return f"the class {listed}" if len(names) == 1 else f"{len(names):,} classes ({listed})"
+def some(names: Sequence[str]) -> str:
+    return ", ".join([*map(repr, names[:5]), *(["..."] if len(names) > 5 else [])])
+
+
+def _some_classes(names: Sequence[str]) -> str:
+    return (
+        f"the class {some(names)}" if len(names) == 1 else f"{len(names):,} classes ({some(names)})"
+    )

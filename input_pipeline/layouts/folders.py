@@ -1,141 +1,142 @@
 """Image files in folders: plain class folders, Tiny ImageNet and ImageNet-1k, however arranged."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from input_pipeline.errors import NotADatasetError
+from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import Files, Problem
 from input_pipeline.layouts import val_labels
-from input_pipeline.layouts.classes import Found, Labelled, is_wnid
-from input_pipeline.layouts.label_files import image_key
-from input_pipeline.layouts.scan import TRAIN_NAMES, VAL_NAMES, Scanner, first_of, split_word
-
-_TRAIN = (*TRAIN_NAMES, "ILSVRC2012_img_train")
-_VAL = ("ILSVRC2012_img_val", *VAL_NAMES)
+from input_pipeline.layouts.arrangement import image_folders, unwrapped
+from input_pipeline.layouts.classes import NO_LABELS, Found, Labelled, is_wnid
+from input_pipeline.layouts.scan import Scanner, inside, require_whole
+from input_pipeline.layouts.splits import ALL, Splits, by_split, nfc, split_of
 
 
-def read_splits(root: Path, scanner: Scanner) -> Found | None:
-    """A set with a training folder."""
-    folders = scanner.list(root).folders
-    train, val = _split_folders(folders)
-    if train is None:
-        return None
-    listing = scanner.list(root / train)
-    _require_mounted(root, scanner)
-    _require_mounted(root / train, scanner)
-    tars = [name for name in listing.others if name.endswith(".tar") and is_wnid(name[:-4])]
-    if packed := sorted({name[:-4] for name in tars} - set(listing.folders)):
-        raise NotADatasetError(
-            f"{root / train} has {len(packed):,} classes that are still archives, such as "
-            f"{packed[0]}.tar. Unpack each into a folder of its own:\n"
-            '  for f in n*.tar; do mkdir -p "${f%.tar}" && tar -xf "$f" -C "${f%.tar}"; done'
-        )
-    order, training = listing.folders, _class_folders(root, train, listing.folders, scanner)
-    if not training.classes:
-        plain_pair = first_of(_TRAIN, folders) and first_of(_VAL, folders)
-        if not plain_pair and not all(map(split_word, folders)):
-            return None  # these are classes, such as `bullet_train` and `test_tube`
-        raise NotADatasetError(f"{root / train} has no images in class folders: {train}/<class>/.")
-
-    found = Found("class-folders", root, order, training, None)
-    if val:
-        found.val = _validation(found, val, scanner)
-        if found.val and split_word(val) == "test":
-            found.notes.append(f"{val} is the only held-out split, so it chooses the best epoch.")
-    found.problems += _loose_images(root / train, scanner)
+def read(root: Path, splits: Splits, scanner: Scanner) -> Found:
+    """Each of a split's folders holds a folder for each class, or has a label file."""
+    found = Found("class-folders", root)
+    for split in {"train", ALL} & set(splits):
+        parents = [unwrapped(root, name, scanner) for name in splits[split]]
+        for parent in parents:
+            _require_unpacked(root / parent, scanner)
+            require_whole(root, parent, scanner.list(root / parent))
+            found.problems += _loose_images(root / parent, scanner)
+        folders = [inside(p, name) for p in parents for name in scanner.list(root / p).folders]
+        found.order = sorted({Path(folder).name for folder in folders})
+        found.splits[split] = _images(root, {f: Path(f).name for f in folders}, scanner)
+        if not found.splits[split].classes:
+            return found
+    for split in ("val", "test"):
+        try:
+            parts = [_held_out(found, split, name, scanner) for name in splits.get(split, ())]
+        except (DataError, OSError) as error:
+            if split == "val" or "val" not in splits:
+                raise
+            found.reasons |= dict.fromkeys(splits[split], f"a faulty test split: {error}")
+            continue
+        class_of = {name: label for part in parts for name, label in part.items()}
+        if class_of or (parts and split == "val"):
+            found.splits[split] = Labelled(Files(root, list(class_of)), list(class_of.values()))
     return found
 
 
-def _split_folders(folders: Sequence[str]) -> tuple[str | None, str | None]:
-    by_word = {word: name for name in folders if (word := split_word(name))}
-    val = first_of(_VAL[:-1], folders) or by_word.get(first_of(VAL_NAMES, by_word) or "")
-    # A name such as `seg_train` counts only beside a partner: it may be a class, `train_station`.
-    train = first_of(_TRAIN, folders) or (val and by_word.get(first_of(TRAIN_NAMES, by_word) or ""))
-    return train, val
-
-
-def _require_mounted(folder: Path, scanner: Scanner) -> None:
-    """A split or a class behind a broken link must not just go missing."""
-    for name in scanner.list(folder).others:
-        if "." not in name and not (folder / name).exists():
-            raise NotADatasetError(
-                f"{folder / name} is a broken link. Mount its target, or remove it."
-            )
-
-
-def read_unsplit(root: Path, scanner: Scanner, fewest_classes: int = 2) -> Found | None:
-    """`<class>/<image>` and nothing else."""
-    order = scanner.list(root).folders
-    _require_mounted(root, scanner)
-    for name in order:
-        inner = scanner.list(root / name).folders
-        if inner and name.lower() in VAL_NAMES:
-            raise NotADatasetError(f"{root} has a {name} folder, but no train folder beside it.")
-        if all(_split_folders(inner)):
-            raise NotADatasetError(f"{root / name} looks like the data set. Give that folder.")
-    images = _class_folders(root, ".", order, scanner)
-    if len(set(images.classes)) < fewest_classes:
-        return None
-    found = Found("class-folders", root, order, images, None)
-    found.problems += _loose_images(root, scanner)
-    if first_of(_TRAIN, [root.name]) and first_of(_VAL, scanner.list(root.parent).folders):
-        found.notes.append(f"To use the validation split beside it, give --data {root.parent}")
+def read_class_first(root: Path, scanner: Scanner) -> Found:
+    """`<class>/<split>/<image>`."""
+    found = Found("class-folders", root, scanner.list(root).folders)
+    inner = {name: image_folders(root, name, scanner) for name in found.order}
+    for name in (".", *found.order):
+        require_whole(root, name, scanner.list(root / name))
+    every = sorted({name for names in inner.values() for name in names})
+    for split, names in by_split({name: str(split_of(name)) for name in every}).items():
+        folders = {f"{c}/{name}": c for c in inner for name in inner[c] if name in names}
+        found.splits[split] = _images(root, folders, scanner)
+    for name in found.order:
+        found.reasons[name] = "outside its class's split folders"
     return found
 
 
-def _loose_images(folder: Path, scanner: Scanner) -> list[Problem]:
-    count = len(scanner.list(folder).images)
-    message = f"Images directly in {folder} have no class, and are ignored: {count:,}."
-    return [Problem("no-class", message)] if count else []
-
-
-def _class_folders(root: Path, parent: str, classes: Sequence[str], scanner: Scanner) -> Labelled:
+def _images(root: Path, class_of: dict[str, str], scanner: Scanner) -> Labelled:
     names: list[str] = []
     labels: list[str] = []
-    for name in classes:
-        names += scanner.images_under(root, Path(parent, name).as_posix())
-        labels += [name] * (len(names) - len(labels))
+    for folder, label in class_of.items():
+        names += scanner.images_under(root, folder)
+        labels += [label] * (len(names) - len(labels))
     return Labelled(Files(root, names), labels)
 
 
-def _validation(found: Found, val: str, scanner: Scanner) -> Labelled | None:
-    """Class folders if there are any, and a label file for whatever lies loose.
+def _held_out(found: Found, split: str, top: str, scanner: Scanner) -> dict[str, str]:
+    """Each image's class: its folder, or else what a label file says.
 
-    Some scripts copy the images and leave the originals, so each name counts once.
+    Some scripts copy the images into class folders and leave the originals, so a name counts once.
     """
-    root, known, is_test = found.root, set(found.order), split_word(val) == "test"
-    wrappers = [f"{val}/{name}" for name in scanner.list(root / val).folders if name not in known]
+    root, known = found.root, set(map(nfc, found.order))
+    top = top if nfc(Path(top).name) in known else unwrapped(root, top, scanner)
     wrappers = [
-        path
-        for path in wrappers
-        if path.lower().endswith(("/images", "/images_folder"))
-        or known & set(scanner.list(root / path).folders)
+        inside(top, name)
+        for name in scanner.list(root / top).folders
+        if nfc(name) not in known
+        and (
+            name.lower() in ("images", "images_folder", Path(top).name.lower())
+            or known & set(map(nfc, scanner.list(root / top / name).folders))
+        )
     ]
-    class_of: dict[str, str] = {}
-    for parent in (val, *wrappers):
-        classes = [
-            c for c in scanner.list(root / parent).folders if f"{parent}/{c}" not in wrappers
-        ]
-        images = _class_folders(root, parent, classes, scanner)
-        taken = {(image_key(name), label) for name, label in class_of.items()}
-        pairs = zip(images.records.names, images.classes, strict=True)
-        class_of |= {name: label for name, label in pairs if (image_key(name), label) not in taken}
-    if is_test and known.isdisjoint(class_of.values()):
+    places, class_of = (top, *wrappers), dict[str, str]()
+    for place in places:
+        require_whole(root, place, listing := scanner.list(root / place))
+        folders = {inside(place, name): name for name in listing.folders}
+        images = _images(root, {f: c for f, c in folders.items() if f not in wrappers}, scanner)
+        taken = {(_file_name(name), nfc(label)) for name, label in class_of.items()}
+        for name, label in zip(images.records.names, images.classes, strict=True):
+            if taken and (_file_name(name), nfc(label)) in taken:
+                found.reasons[name.rpartition("/")[0]] = _COPIES
+            else:
+                class_of[name] = label
+    if split == "test" and known and known.isdisjoint(map(nfc, set(class_of.values()))):
         class_of.clear()  # such as test/unknown/
 
-    places = (val, *wrappers)
-    by_key = {image_key(n): f"{p}/{n}" for p in places for n in scanner.list(root / p).images}
-    copied = {image_key(name) for name in class_of} if by_key else set()
-    loose = [name for key, name in by_key.items() if key not in copied]
+    by_name = {nfc(n): inside(p, n) for p in places for n in scanner.list(root / p).images}
+    copied = set(map(_file_name, class_of)) if by_name else set()
+    loose = [name for key, name in by_name.items() if key not in copied]
+    found.reasons |= dict.fromkeys(places, _COPIES)
     # A flat test folder is unlabelled, unless it is the validation folder under another name.
-    if loose and (not is_test or split_word(Path(loose[0]).name) == "val"):
-        if source := val_labels.find_source(root / val, scanner):
+    renamed = loose and "val" not in found.splits and split_of(_file_name(loose[0])) == "val"
+    if loose and (split == "val" or renamed):
+        if source := val_labels.find_source(root / top, scanner):
             found.layout = source.layout
-            class_of |= zip(loose, source.classes_of(loose, found.order), strict=True)
+            found.sources.append(source.path)
+            class_of |= zip(loose, source.classes_of(loose, sorted(known)), strict=True)
         elif class_of:
             found.problems += [p for place in places for p in _loose_images(root / place, scanner)]
+            found.reasons |= dict.fromkeys(places, NO_LABELS)
         else:
-            raise val_labels.missing_source(root / val, loose, scanner)
-    if is_test and not class_of:
-        return None
-    return Labelled(Files(root, list(class_of)), list(class_of.values()))
+            raise val_labels.missing_source(root / top, loose, scanner)
+    elif loose or not class_of:
+        found.reasons |= dict.fromkeys(places, NO_LABELS)
+    return class_of
+
+
+_COPIES = "copies, by name, of images that are used"
+
+
+def _file_name(path: str) -> str:
+    return nfc(path.rpartition("/")[2])
+
+
+def _require_unpacked(folder: Path, scanner: Scanner) -> None:
+    listing = scanner.list(folder)
+    if packed := sorted(_class_archives(listing.others) - set(listing.folders)):
+        raise NotADatasetError(
+            f"{folder} has {len(packed):,} classes that are still archives, such as "
+            f"{packed[0]}.tar. Unpack each into a folder of its own:\n"
+            '  for f in n*.tar; do mkdir -p "${f%.tar}" && tar -xf "$f" -C "${f%.tar}"; done'
+        )
+
+
+def _class_archives(names: Iterable[str]) -> set[str]:
+    return {name[:-4] for name in names if name.endswith(".tar") and is_wnid(name[:-4])}
+
+
+def _loose_images(folder: Path, scanner: Scanner) -> Sequence[Problem]:
+    count = len(scanner.list(folder).images)
+    message = f"Images directly in {folder} have no class, and are left out: {count:,}."
+    return [Problem("no-class", message)] if count else []

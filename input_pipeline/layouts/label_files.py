@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from input_pipeline.errors import DataError
+from input_pipeline.layouts.file_types import IMAGE_ENDINGS
 from input_pipeline.layouts.image_names import ImageNames
-from input_pipeline.layouts.scan import IMAGE_ENDINGS
 from input_pipeline.text_tables import NUMBER, read_rows
 
 _WORD = re.compile(r"""[^\s,;|"']+""")
@@ -157,9 +157,3 @@ def _without_boxes(cell: str) -> list[str]:
     if len(parts) >= 5 and all(part.isdecimal() for part in parts[1:5]):
         return parts[::5]
     return [cell]
-
-
-def image_key(name: str) -> str:
-    """An image's name without its folder, ending or letter case."""
-    name = name.replace("\\", "/").rpartition("/")[2].casefold()
-    return name.rpartition(".")[0] if name.endswith(IMAGE_ENDINGS) else name

@@ -9,16 +9,16 @@ from typing import Any
 
 from array_record.python.array_record_module import ArrayRecordReader
 
+from input_pipeline.depth import SIXTEEN_BITS
 from input_pipeline.errors import DataError
 from input_pipeline.index import Read
 from input_pipeline.layouts.classes import Found, Labelled
-from input_pipeline.layouts.scan import Scanner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "resnet-jax-packed.json"
 
 
-def read(root: Path, scanner: Scanner) -> Found | None:
+def read(root: Path) -> Found | None:
     path = root / MANIFEST
     if not path.is_file():
         return None
@@ -30,25 +30,35 @@ def read(root: Path, scanner: Scanner) -> Found | None:
                 f"{FORMAT_VERSION}. Upgrade resnet-jax."
             )
         classes = manifest["classes"]
-        train, val = (_split(root, manifest["splits"][name], classes) for name in ("train", "val"))
-        side = manifest["short_side"]
+        stored = {name: manifest["splits"][name] for name in ("train", "val", *manifest["splits"])}
+        splits = {name: _split(root, split, classes) for name, split in stored.items()}
+        found, side = Found("packed", root, classes, splits), manifest["short_side"]
+        if version == 1 and side:  # its larger images were scaled so when they were shrunk
+            found.pixel_range = SIXTEEN_BITS
+        elif version > 1 and manifest["pixel_range"]:
+            low, high = manifest["pixel_range"]
+            found.pixel_range = low + 0, high + 0
     except DataError:
         raise
     except (ValueError, KeyError, TypeError, IndexError) as error:
         raise DataError(f"{path} is damaged ({error!r}). Pack the set again.") from None
-    notes = [f"The images were packed with a short side of at most {side} px."] if side else []
-    return Found("packed", root, classes, train, val, notes=notes)
+    if side:
+        found.notes.append(f"The images were packed with a short side of at most {side} px.")
+    shards = [shard["file"] for split in stored.values() for shard in split["shards"]]
+    found.sources = [path, *(root / name for name in shards)]
+    return found
 
 
 def _split(root: Path, split: dict[str, Any], classes: list[str]) -> Labelled:
     shards, names, labels = split["shards"], split["names"], split["labels"]
-    if not len(names) == len(labels) == sum(shard["records"] for shard in shards):
+    digests = split.get("digests")
+    if not len(names) == len(labels) == len(digests or names) == sum(s["records"] for s in shards):
         raise ValueError("its counts disagree")
     for shard in shards:
         path = root / shard["file"]
         if not path.is_file() or path.stat().st_size != shard["bytes"]:
             raise DataError(f"{path} is missing or incomplete. Copy or pack the set again.")
-    return Labelled(_Shards(root, shards, names), [classes[label] for label in labels])
+    return Labelled(_Shards(root, shards, names), [classes[label] for label in labels], digests)
 
 
 class _Shards:

@@ -1,51 +1,49 @@
-"""Hugging Face parquet: a column `image`, whose `bytes` are the file, and a column `label`."""
+"""Hugging Face parquet: the columns `image`, with a file's `bytes` or `path`, and `label`."""
 
 import contextlib
 import functools
 import json
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from input_pipeline.errors import DataError, NotADatasetError
-from input_pipeline.index import Read, require_small
+from input_pipeline.index import Read, read_file, require_small
 from input_pipeline.layouts.classes import Found, Labelled, numbered_classes
 from input_pipeline.layouts.scan import Scanner, first_of
-from input_pipeline.layouts.shards import count_problems, find_shards
+from input_pipeline.layouts.shards import labelled_splits
+from input_pipeline.layouts.splits import Splits
 
 GROUP_BYTES = 2**30
 """For each split's row groups in memory. Parquet is read a group at a time, never a row."""
 
+_IMAGE_COLUMNS = ("image.bytes", "img.bytes", "image", "img", "image.path", "image_path", "path")
 
-def read(root: Path, scanner: Scanner) -> Found | None:
-    shards = find_shards(root, ".parquet", scanner)
-    if not shards.train:
-        return None
+
+def read(root: Path, shards: Splits, scanner: Scanner) -> Found:
     _pyarrow(root)  # now, since a cached index would not need it until the first batch
-    train, val = _Rows(root, shards.train, scanner), _Rows(root, shards.val, scanner)
-    train.require_labels()
-    lists = train.class_names | val.class_names
-    listed = next(filter(None, lists.values()), [])
+    found = Found("parquet", root)
+    splits = labelled_splits(found, shards, lambda names: _Rows(root, names, scanner))
+    lists = {shard: names for rows in splits.values() for shard, names in rows.class_names.items()}
+    model, listed = next(((shard, names) for shard, names in lists.items() if names), ("", []))
     if odd := [shard for shard, names in lists.items() if names and names != listed]:
         raise DataError(
-            f"{root / odd[0]} lists other classes than {shards.train[0]}, so their label numbers "
+            f"{root / odd[0]} lists other classes than {model}, so their label numbers "
             "mean different things. Write all shards with one list of classes."
         )
-    if train.labels and isinstance(train.labels[0], str):
-        names: dict[Any, str] = {name: name for name in sorted(set(train.labels))}
+    first = next(iter(splits.values()))
+    if first.labels and isinstance(first.labels[0], str):
+        names: dict[Any, str] = {name: name for name in sorted(set(first.labels))}
     else:
-        names = numbered_classes(train.labels, listed or _names_from_infos(root))
-
-    def labelled(rows: _Rows) -> Labelled:
-        return Labelled(rows, [names.get(label) or str(label) for label in rows.labels])
-
-    found = Found("parquet", root, list(names.values()), labelled(train), None)
-    found.problems += count_problems(root, shards)
-    if any(label is not None for label in val.labels) or not shards.val_may_be_unlabelled:
-        val.require_labels()
-        found.val = labelled(val)
-    if train.total_bytes > GROUP_BYTES:
+        infos = listed or _names_from_infos(root / next(iter(shards.values()))[0], root, found)
+        names = numbered_classes(first.labels, infos)
+    found.order = list(names.values())
+    for split, rows in splits.items():
+        found.splits[split] = Labelled(rows, [names.get(one) or str(one) for one in rows.labels])
+        found.sources += rows.files.values()
+    if first.total_bytes > GROUP_BYTES:
         found.notes.append(
             "Reading one image of a large parquet set reads its whole row group, which makes "
             "shuffled training very slow. Convert it once with `resnet-jax data pack`."
@@ -59,11 +57,16 @@ class _Rows:
         self.names: list[str] = []
         self.labels: list[Any] = []
         self.class_names: dict[str, list[str]] = {}
+        self.files: dict[int, Path] = {}
+        """For each row that holds a path in place of the bytes."""
         self._groups: list[tuple[Path, str, int]] = []
         self._places: list[tuple[int, int]] = []
         sizes = []
         for shard in shards:
             index = scanner.cache.get("parquet", root / shard, _index)
+            if rows := index["by_path"]:
+                folder = _folder_of_paths(root / shard, index["names"][rows[0]])
+                self.files |= {len(self.names) + n: folder / index["names"][n] for n in rows}
             self.names += [f"{shard}/{name}" for name in index["names"]]
             self.labels += index["labels"]
             if any(label is not None for label in index["labels"]):
@@ -85,6 +88,8 @@ class _Rows:
 
     def reader(self, index: int) -> Read:
         """The bytes are read here, or each worker would hold row groups of its own."""
+        if index in self.files:
+            return read_file, (str(self.files[index]),)
         group, row = self._places[index]
         with self._locks[group]:  # or every thread would read it at once
             data = self._group(group)[row].as_py() or b""
@@ -105,32 +110,61 @@ def _checked(data: bytes) -> bytes:
 def _index(path: Path) -> dict[str, Any]:
     with _opened(path) as file:
         schema, leaves = file.schema_arrow, [column.path for column in file.schema]
-        image = first_of(("image.bytes", "img.bytes", "image", "img"), leaves)
+        image = first_of(_IMAGE_COLUMNS, leaves)
         label = first_of(("label", "labels", "fine_label"), leaves)
         if not image or not label:
             raise NotADatasetError(
                 f"{path} has the columns {', '.join(schema.names)}. Expected image and label."
             )
-        paths = image.replace(".bytes", ".path")
-        has_paths = paths != image and paths in leaves
-        table = file.read([label, *[paths] * has_paths]).flatten()
-        names = table[paths].to_pylist() if has_paths else [None] * len(table)
+        is_text = file.schema.column(leaves.index(image)).logical_type.type == "STRING"
+        paths = image if is_text else first_of([image.split(".")[0] + ".path"], leaves)
+        table = file.read([label, *filter(None, [paths])]).flatten()
+        names = table[paths].to_pylist() if paths else [None] * len(table)
         labels = table[label].to_pylist()
         if not all(isinstance(value, int | str | None) for value in labels):
             raise DataError(f"{path}: the column {label} must hold whole numbers or text.")
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        no_bytes = [True] * len(table) if is_text else _nulls(file, groups, leaves.index(image))
         return {
             "column": image,
             "names": [name or f"row {row}" for row, name in enumerate(names)],
+            "by_path": [row for row, name in enumerate(names) if name and no_bytes[row]],
             "labels": [None if value in (-1, "") else value for value in labels],
             "groups": [[group.num_rows, group.total_byte_size] for group in groups],
             "class_names": _names_in((schema.metadata or {}).get(b"huggingface", b""), label),
         }
 
 
-def _names_from_infos(root: Path) -> list[str]:
-    for folder in (root, root.parent) if root.name == "data" else (root,):
+def _nulls(file: Any, groups: Sequence[Any], column: int) -> list[bool]:
+    """A row group is read only if its statistics say that it has some, or it is tiny."""
+    found = []
+    for number, group in enumerate(groups):
+        chunk = group.column(column)
+        counted = chunk.statistics is not None and chunk.statistics.has_null_count
+        if chunk.statistics.null_count if counted else chunk.total_uncompressed_size < 2**20:
+            values = file.read_row_group(number, [chunk.path_in_schema]).flatten().column(0)
+            found += values.is_null().to_pylist()
+        else:
+            found += [False] * group.num_rows
+    return found
+
+
+def _folder_of_paths(shard: Path, example: str) -> Path:
+    """Where the paths of a shard start from: its own folder, or one of the two above."""
+    for folder in shard.parents[:3]:
+        if os.path.isfile(folder / example):
+            return folder
+    raise DataError(
+        f"{shard} holds the paths of its images, not their bytes, and {example} is not there. "
+        "Put the images where it says, or write it again with their bytes embedded."
+    )
+
+
+def _names_from_infos(shard: Path, root: Path, found: Found) -> list[str]:
+    last = root.parent if root.name == "data" else root
+    for folder in shard.parents[: shard.parents.index(last) + 1]:
         if (infos := folder / "dataset_infos.json").is_file():
+            found.sources.append(infos)
             if names := _names_in(infos.read_bytes(), "label"):
                 return names
             raise DataError(f"{infos} does not list the classes. Restore it, or remove it.")

@@ -12,7 +12,8 @@ import pytest
 
 from input_pipeline import pack as packing
 from input_pipeline.errors import DataError
-from input_pipeline.layouts import open_dataset, packed
+from input_pipeline.index import Unused
+from input_pipeline.layouts import find_images, open_dataset, packed
 from input_pipeline.loader import Loader, LoaderSettings
 from input_pipeline.pack import pack
 from tests.datasets import WNIDS, encode, pixels, write, write_class_folders
@@ -144,7 +145,75 @@ def test_a_damaged_or_newer_packed_set_is_named(small_set, tmp_path):
     shard.write_bytes(whole[:-1])
     with pytest.raises(DataError, match="missing or incomplete"):
         open_dataset(out)
-    for text, message in (('{"format_version": 2}', "Upgrade"), ("[1", "is damaged")):
+    for text, message in (('{"format_version": 3}', "Upgrade"), ("[1", "is damaged")):
         write(out / packed.MANIFEST, text)
         with pytest.raises(DataError, match=message):
             open_dataset(out)
+
+
+def write_members(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, data in members:
+            data = encode(pixels(data)) if isinstance(data, int) else data
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+
+
+def test_a_shards_labels_are_paired_by_whole_name(tmp_path):
+    images = [("a.1.png", 0), ("a.2.png", 1), ("caf\xe9.png", 2), ("b.left.png", 3), ("c.img", 4)]
+    labels = [("c.cls", b"4"), ("b.cls", b"3"), ("cafe\u0301.cls", b"2")]
+    labels += [("a.2.cls", b"1"), ("a.1.cls", b"0")]
+    write_members(shard := tmp_path / "shard-000000.tar", images + labels)
+    split = find_images(tmp_path).training.numbered("01234")
+    assert split.labels.tolist() == [0, 1, 2, 3, 4]
+    np.testing.assert_array_equal([split.load(n)[1] for n in range(5)], list(map(pixels, range(5))))
+    write_members(shard, [("x.png", 0), ("x.png", 1), ("x.cls", b"0"), ("x.cls", b"1")])
+    with pytest.raises(DataError, match="cannot be paired"):
+        find_images(tmp_path)
+    write_members(shard, [("x.1.png", 0), ("x.2.cls", b"0")])
+    with pytest.raises(DataError, match=r"x\.1\.png has no \.cls"):
+        find_images(tmp_path)
+
+
+def test_shards_have_three_splits_or_one_and_the_rest_is_counted(tmp_path):
+    for name, labels in {"train": [0, 1] * 2, "dev": [0, 1], "testing": [1]}.items():
+        write_parquet(tmp_path / "data" / f"{name}-00000-of-00001.parquet", labels, labels)
+    write(tmp_path / "README.md", "")
+    dataset = open_dataset(tmp_path)
+    assert list(map(len, dataset.splits.values())) == [4, 2, 1]
+    assert dataset.unused == (Unused(".", 1, "not images"),)
+    write_parquet(tmp_path / "data/testing-00000-of-00001.parquet", [0], [-1])
+    assert Unused("data", 1, "shards of images without labels") in open_dataset(tmp_path).unused
+    (tmp_path / "data/train-00000-of-00001.parquet").unlink()
+    assert {n: s.classes for n, s in find_images(tmp_path).splits.items()} == {"val": ["0", "1"]}
+
+
+def test_parquet_with_several_configurations_is_explained(tmp_path):
+    for size, folder in ((2, "160px"), (4, "320px")):
+        for split in ("train", "test"):
+            path = tmp_path / folder / f"{split}-00000-of-00001.parquet"
+            write_parquet(path, range(size), [0, 1] * (size // 2))
+    with pytest.raises(DataError, match="2 configurations") as refusal:
+        open_dataset(tmp_path)
+    setting = str(refusal.value).rpartition("data.splits=")[2].strip("'")
+    assert len(open_dataset(tmp_path, splits=setting).train) == 4
+    assert len(open_dataset(tmp_path / "160px").train) == 2
+
+
+@pytest.mark.parametrize("form", ["absolute", "relative", "text"])
+def test_parquet_that_holds_paths(tmp_path, form):
+    names = [f"images/{seed}.png" for seed in range(4)]
+    files = [write(tmp_path / name, encode(pixels(seed))) for seed, name in enumerate(names)]
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    paths = list(map(str, files)) if form == "absolute" else names
+    column = paths if form == "text" else pa.array([{"path": path} for path in paths], kind)
+    for split, rows in (("train", slice(2)), ("val", slice(2, 4))):
+        table = pa.table({"image": column, "label": [0, 1] * 2})[rows]
+        pq.write_table(table, tmp_path / f"{split}.parquet")
+    dataset = open_dataset(tmp_path)
+    assert_holds(dataset, dataset.val, [2, 3], ["0", "1"])
+    assert dataset.unused == ()
+    files[0].unlink()
+    with pytest.raises(DataError, match="holds the paths of its images"):
+        open_dataset(tmp_path)
