@@ -75,6 +75,10 @@ class DataConfig:
     """0 is the size that training ends with."""
     always_hold_out: bool = False
     """Validate on `holdout` of the training split, and leave the validation split unseen."""
+    splits: str | None = None
+    """Which folders are which split, as `train=A+B,val=C`. With `none`, they are classes."""
+    pixel_range: str = "auto"
+    """What becomes black and white in deep images: `auto`, `LOW,HIGH`, or `each` image's own."""
 
 
 @dataclass(frozen=True)
@@ -230,6 +234,8 @@ def check(config: Config) -> None:
 def _check_table(config: Config) -> None:
     if config.augment != AugmentConfig() or config.label_smoothing:
         raise InputError("augment and label_smoothing are for classifiers. Unset them for mlp.")
+    if config.data.splits or config.data.pixel_range != DataConfig.pixel_range:
+        raise InputError("data.splits and data.pixel_range are for images. Unset them for mlp.")
     if config.model.weights or config.model.freeze_backbone or config.resizing != ResizingConfig():
         raise InputError("model.weights and resizing are for images. Unset them for mlp.")
     if config.batch_size % config.optimizer.accumulate:

@@ -71,7 +71,7 @@ def test_weights_of_format_1_give_their_logits(tmp_path):
     trained = load_trained(str(tmp_path / "weights.safetensors"))
     assert trained.architecture == Architecture("resnet18", "small", 1)
     assert trained.classes == trained.class_names == ("ant", "bee", "cat")
-    assert trained.preprocessing == Preprocessing(16, 16)
+    assert trained.preprocessing == Preprocessing(16, 16, pixel_range=(0, 65535))
     assert trained.holdout == Holdout(0.1, "652010bbd6e31d46")
     images = 2 * np.sin(np.arange(2 * 16 * 16 * 3, dtype=np.float32)).reshape(2, 16, 16, 3)
     with jax.default_matmul_precision("highest"):

@@ -68,14 +68,14 @@ def run_check(args: argparse.Namespace) -> int:
 
     config, dataset = _config(args), None
     try:
-        dataset = index_dataset(config, allow_fatal_problems=True)
+        dataset = index_dataset(config)
     except NotADatasetError as error:
         raise InputError(str(error)) from None
     except DataError as error:
         problems = [Problem("index", str(error), fatal=True)]
     else:
         sheet = _sheet_path(args, dataset) if args.sheet else None
-        with output.progress("Decoding", len(dataset.train) + len(dataset.val)) as advance:
+        with output.progress("Decoding", sum(map(len, dataset.splits.values()))) as advance:
             skip, workers = config.data.skip_unreadable, config.data.workers
             problems = find_problems(
                 dataset, skip_unreadable=skip, workers=workers, advance=advance
@@ -127,17 +127,19 @@ def _draw_sheet(config: Config, dataset: "Dataset", path: Path) -> None:
 def run_pack(args: argparse.Namespace) -> int:
     from input_pipeline.errors import DataError
     from input_pipeline.pack import pack
-    from resnet_jax.training.data import find_dataset
+    from resnet_jax.training.data import describe_reading, find_dataset
 
     config, out = _config(args), Path(os.path.abspath(os.path.expanduser(args.out)))
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and packing never overwrites. Name a new folder.")
     dataset = find_dataset(config)
     outputs.Guard(sealed=[dataset.root]).check_folder(out, "OUT")
+    for name, line in describe_reading(dataset):
+        log.info(f"{name}: {line}")
     # A time limit should leave no more behind than Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with output.progress("Packing", len(dataset.train) + len(dataset.val)) as advance:
+        with output.progress("Packing", sum(map(len, dataset.splits.values()))) as advance:
             packed = pack(
                 dataset,
                 out,

@@ -1,9 +1,12 @@
 """`resnet-jax evaluate`, `predict` and `export`: the commands that take trained weights."""
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +19,7 @@ from resnet_jax.runtime import paths
 from resnet_jax.runtime.outputs import Guard
 
 if TYPE_CHECKING:
+    from input_pipeline.layouts.classes import Found
     from resnet_jax.models.portable.trained import Trained
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,12 @@ def add_parser(commands: Any) -> None:
         action="store_true",
         help="the data's classes are numbers, and class N is the model's output N",
     )
+    parser.add_argument(
+        "--split",
+        choices=("train", "val", "test"),
+        help="the split to score (default: val, or else test, or else the images held out)",
+    )
+    arguments.add_set_argument(parser, "data.splits=train=A,val=B, the only one that applies")
     _add_batch_size(parser)
     documents.add_arguments(parser)
 
@@ -102,16 +112,42 @@ def _load(args: argparse.Namespace) -> "Trained":
     return load_trained(source, latest=args.latest)
 
 
+def _find_images(args: argparse.Namespace, load: Callable[[], "Trained"]) -> "Found":
+    """A folder that needs `data.splits` gets that of the run, unless one is given."""
+    from input_pipeline.layouts import find_images
+    from resnet_jax.training.data import data_folder
+
+    given = arguments.changes(args)
+    if others := [key for key in given if key != "data.splits"]:
+        raise InputError(f"{others[0]} cannot apply: evaluate takes only --set data.splits=...")
+    folder, cache = data_folder(args.data), paths.cache_root() / "index"
+    try:
+        return find_images(folder, given.get("data.splits"), cache)
+    except DataError as refusal:
+        if not given and "data.splits" in str(refusal) and (splits := load().splits):
+            with contextlib.suppress(DataError):
+                return find_images(folder, splits, cache)
+        raise InputError(str(refusal)) from None
+
+
 def run_evaluate(args: argparse.Namespace) -> int:
     if _is_for_tables(args):
         raise InputError(f"{args.weights} is a model of tables. Give a table to predict instead.")
-    from resnet_jax.inference.evaluate import choose_images, evaluate, find_images
+    from input_pipeline.layouts.unused import in_words
+    from resnet_jax.inference.choose import choose_images
+    from resnet_jax.inference.evaluate import evaluate
 
-    found = find_images(args.data)
+    load = functools.cache(lambda: _load(args))
+    found = _find_images(args, load)
+    for line in in_words(found.unused):
+        log.info(f"Unused, {line}")
     read = paths.files_of_weights(arguments.user_path(args.weights))
-    documents.check(args, read, sealed=[found.root], tables=("classes", "confused"))
-    trained = _load(args)
-    split, what = choose_images(found, trained, by_number=args.by_number)
+    documents.check(args, read, sealed=[found.top], tables=("classes", "confused"))
+    trained = load()
+    try:
+        split, what = choose_images(found, trained, args.split, by_number=args.by_number)
+    except DataError as error:
+        raise InputError(str(error)) from None
     with output.progress("Scoring", len(split)) as advance:
         record = evaluate(trained, split, what, args.batch_size, advance)
     for reason in record.unreadable:

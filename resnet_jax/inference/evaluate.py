@@ -1,28 +1,18 @@
 """`evaluate`: how well trained weights do on labelled images."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from input_pipeline.errors import DataError
-from input_pipeline.fingerprint import fingerprint
 from input_pipeline.index import Split
-from input_pipeline.layouts import open_for_scoring
-from input_pipeline.layouts.classes import Found, Labelled, assemble
-from resnet_jax.errors import InputError, RunError
-from resnet_jax.inference.classes import match_classes, number_classes
+from resnet_jax.errors import RunError
 from resnet_jax.inference.classifier import classify
 from resnet_jax.models.portable.trained import Preprocessing, Trained
-from resnet_jax.runtime import paths
-from resnet_jax.training.data import data_folder
 
 FORMAT_VERSION = 1
 CONFUSED_PAIRS = 50
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,34 +49,6 @@ class Evaluation:
     confused: list[Confusion]
     unreadable: list[str]
     format_version: int = FORMAT_VERSION
-
-
-def find_images(data: str) -> Found:
-    try:
-        return open_for_scoring(data_folder(data), paths.cache_root() / "index")
-    except DataError as error:
-        raise InputError(str(error)) from None
-
-
-def choose_images(found: Found, trained: Trained, *, by_number: bool = False) -> tuple[Split, str]:
-    """Labelled with the model's outputs, and what they are in words."""
-    for problem in found.problems:
-        if problem.fatal:
-            raise InputError(problem.message)
-        log.warning(problem.message)
-    if found.val is not None:
-        chosen, what = found.val, "the validation split"
-    elif held := _held_out(found, trained):
-        chosen, what = held, "the images that were held out of training"
-    else:
-        chosen, what = found.train, "all the folder's images, as it has no validation split"
-    if not chosen.classes:
-        raise InputError(f"{found.root} has no validation images.")
-    names = sorted(set(chosen.classes))
-    outputs = (
-        number_classes(names, trained) if by_number else match_classes(names, trained, found.order)
-    )
-    return Split(chosen.records, np.array([outputs[c] for c in chosen.classes], np.int32)), what
 
 
 def evaluate(
@@ -128,17 +90,3 @@ def evaluate(
         [Confusion(names[a], names[b], n, n / sizes[a]) for (a, b), n in wrong[:CONFUSED_PAIRS]],
         unreadable,
     )
-
-
-def _held_out(found: Found, trained: Trained) -> Labelled | None:
-    """If these are the images that the model was trained on, the rest would flatter it."""
-    if not trained.holdout or set(found.train.classes) != set(trained.classes):
-        return None
-    dataset = assemble(found, trained.holdout.share)
-    if fingerprint(dataset.val)["file names"] != trained.holdout.file_names:
-        log.warning(
-            "These are the model's own classes, but not the split that it was validated on. "
-            "Images that it was trained on, if there are any here, make the score too high."
-        )
-        return None
-    return Labelled(dataset.val.records, [dataset.classes[n] for n in dataset.val.labels])

@@ -34,6 +34,7 @@ class Unreadable:
 def predict(
     trained: Trained, files: LooseFiles, top: int, batch_size: int | None = None
 ) -> Iterator[Prediction | Unreadable]:
+    files = LooseFiles(files.paths, trained.preprocessing.pixel_range)
     for file, answer in zip(files.paths, classify(trained, files, batch_size), strict=True):
         if isinstance(answer, str):
             yield Unreadable(file, answer)

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.index import Dataset, Problem, Split
+from input_pipeline.depth import describe_range
+from input_pipeline.index import Dataset, Problem, Split, Unused
+from input_pipeline.layouts.splits import SPLITS
+from input_pipeline.layouts.unused import in_words
 
 _SHOWN_OF_A_KIND = 20
 
@@ -18,11 +21,18 @@ def check_record(
 ) -> dict[str, Any]:
     """`dataset` is None if a problem stopped it from being indexed."""
     record: dict[str, Any] = {"layout": None, "root": None, "classes": [], "notes": []}
-    record["splits"] = {"train": {"images": 0}, "val": {"images": 0}}
+    record |= {
+        "splits": {name: {"images": 0} for name in SPLITS},
+        "pixel_range": None,
+        "unused": [],
+    }
     if dataset:
         record |= {"layout": dataset.layout, "root": str(dataset.root)}
         record |= {"classes": dataset.classes, "notes": dataset.notes}
-        for name, split in (("train", dataset.train), ("val", dataset.val)):
+        record["pixel_range"] = dataset.pixel_range
+        record["unused"] = [dataclasses.asdict(unused) for unused in dataset.unused]
+        for name in SPLITS:
+            split = dataset.splits.get(name) or dataset.val.select(np.arange(0))
             record["splits"][name] = _split(split, len(dataset.classes), with_records)
     record["problems"] = [dataclasses.asdict(problem) for problem in problems]
     record["trainable"] = not any(problem.fatal for problem in problems)
@@ -44,8 +54,13 @@ def check_lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
         yield f"Layout   {record['layout']}, in {record['root']}"
         yield f"Classes  {len(classes):,}, from {classes[0]} to {classes[-1]}"
         for name, split in record["splits"].items():
-            counts = split["images_by_class"]
-            yield f"{name.title():<8} {split['images']:,} images; {_balance(counts, classes)}"
+            if name != "test" or split["images"]:
+                balance = _balance(split["images_by_class"], classes)
+                yield f"{name.title():<8} {split['images']:,} images; {balance}"
+    if record["pixel_range"]:
+        yield f"Pixels   {describe_range(record['pixel_range'])}"
+    unused = [Unused(**fields) for fields in record["unused"]]
+    yield from (f"Unused   {line}" for line in in_words(unused))
     yield from record["notes"]
     for name, split in record["splits"].items():
         for entry in split.get("records", ()):
@@ -61,6 +76,8 @@ def check_lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
         if count > _SHOWN_OF_A_KIND and not all_problems:
             yield f"... and {count - _SHOWN_OF_A_KIND:,} more ({kind}); --json lists them all."
     found = f"{len(problems):,} problem{'s' * (len(problems) != 1)}" if problems else "No problems"
+    if unused:
+        found += f"; unused files: {sum(one.files for one in unused):,}"
     yield f"{found}. " + ("Ready to train." if record["trainable"] else "Training would fail.")
 
 

@@ -1,9 +1,10 @@
 """Members on images: in groups that share a step, each group by its fastest strategy."""
 
 import dataclasses
+import functools
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,13 @@ from resnet_jax.sweep.records import Choice, Trial
 from resnet_jax.sweep.workers import in_processes
 from resnet_jax.training import finetune
 from resnet_jax.training.checkpoint import Checkpoints
-from resnet_jax.training.data import find_dataset, require_class_count, require_whole_batch
+from resnet_jax.training.data import (
+    describe_reading,
+    find_dataset,
+    require_class_count,
+    require_whole_batch,
+)
+from resnet_jax.training.resume import begun_record
 from resnet_jax.training.run import require_classifier
 from resnet_jax.training.selection import choose_images
 
@@ -58,15 +65,17 @@ def with_their_weights_networks(
     ]
 
 
-def survey(members: list[Member], workdir: Path) -> list[Found]:
+def survey(members: list[Member], workdir: Path, *, fresh: bool) -> list[Found]:
     """Check each member's data, before anything is written."""
     found, digests = [], {}
-    for member, dataset in _with_datasets(members):
+    for member, dataset in _with_datasets(members, None if fresh else workdir):
         require_classifier(member.config)
         require_class_count(member.config, dataset)
         require_whole_batch(member.config, choose_images(member.config, dataset))
         if id(dataset) not in digests:
             paths.require_outside(workdir, dataset.root, "--workdir")
+            for name, line in describe_reading(dataset):
+                log.info(f"{name}: {line}")
             splits = (fingerprint(split).values() for split in (dataset.train, dataset.val))
             digests[id(dataset)] = "-".join(digest for split in splits for digest in split)
         found.append(Found(dataset, digests[id(dataset)]))
@@ -131,17 +140,27 @@ def _choose(
     return choices[-1].chosen
 
 
-def _with_datasets(members: Iterable[Member]) -> Iterator[tuple[Member, Dataset]]:
-    """Each set is indexed once."""
-    known: dict[object, Dataset] = {}
+def _with_datasets(members: list[Member], workdir: Path | None) -> Iterator[tuple[Member, Dataset]]:
+    """Each set is indexed once, and as any member in `workdir` that has begun on it read it."""
+    folders = sorted(workdir.glob(f"{records.MEMBERS}/*")) if workdir else []
+    record_of, known = functools.cache(begun_record), dict[object, Dataset]()
     for member in members:
-        data = member.config.data
-        if (key := (data.path, data.holdout, data.always_hold_out)) not in known:
-            known[key] = find_dataset(member.config)
+        if (key := _reading(member.config)) not in known:
+            begun = filter(None, map(record_of, folders))
+            # A sweep over one set may be continued with that set in another place.
+            first = 1 if len({one.config.data.path for one in members}) == 1 else 0
+            same = (r for r in begun if _reading(r.config())[first:] == key[first:])
+            known[key] = find_dataset(member.config, next(same, None))
         yield member, known[key]
+
+
+def _reading(config: Config) -> tuple[object, ...]:
+    data = config.data
+    return data.path, data.holdout, data.always_hold_out, data.splits, data.pixel_range
 
 
 def _train_share(share: list[tuple[int, dict[str, Any]]], neighbours: int) -> None:
     members = [Member(number, override(Config(), given)) for number, given in share]
-    data = {m: choose_images(m.config, dataset) for m, dataset in _with_datasets(members)}
+    workdir = Path(str(members[0].config.workdir)).parents[1]
+    data = {m: choose_images(m.config, found) for m, found in _with_datasets(members, workdir)}
     train_here(data, stop.current(), 1, neighbours)

@@ -123,7 +123,7 @@ def _images(members: list[Member], workdir: Path, options: Options, asked: stop.
     from resnet_jax.sweep import image_sweep  # it loads Grain
 
     members = image_sweep.with_their_weights_networks(members, workdir, fresh=options.fresh)
-    found = image_sweep.survey(members, workdir)
+    found = image_sweep.survey(members, workdir, fresh=options.fresh)
     plan = folder.make_plan(members, [(one.fingerprint, ()) for one in found], tables=False)
     members = image_sweep.in_own_folders(members, workdir)
     with _claimed(workdir, plan, options, asked, run_files.IMAGE_SWEEP) as (place, _):

@@ -15,11 +15,10 @@ from resnet_jax.errors import InputError, RunError
 from resnet_jax.runtime import paths, run_files, seal
 from resnet_jax.runtime.formats import refuse_newer
 from resnet_jax.training import orbax_files
-from resnet_jax.training.history import best_epoch
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FOLDER = "checkpoints"
 KEEP_LATEST = 2
 
@@ -70,7 +69,7 @@ class Checkpoints:
         return True
 
     def prune(self, record: RunRecord) -> None:
-        best = str(best_epoch(record.history).step) if record.history else None
+        best = str(record.best.step) if record.best else None
         for folder in self.newest_first()[KEEP_LATEST:]:
             if folder.name != best and not seal.has_additions(folder):
                 folder.rename(folder.with_suffix(_SCRAP))  # half of it must not pass for a whole

@@ -7,13 +7,21 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from input_pipeline.demo import ensure_demo_set
-from input_pipeline.errors import DataError
+from input_pipeline.depth import PixelRange, describe_range
+from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import Dataset
-from input_pipeline.layouts import open_dataset
-from resnet_jax.config import DEMO_DATA, Config
+from input_pipeline.layouts import find_images
+from input_pipeline.layouts.classes import assemble, held_out_counts
+from input_pipeline.layouts.unused import in_words
+from input_pipeline.pixel_range import find_pixel_range, parse_pixel_range
+from resnet_jax.config import DEMO_DATA, Config, DataConfig
 from resnet_jax.errors import InputError
 from resnet_jax.runtime import paths
+from resnet_jax.training import begun_data
+from resnet_jax.training.record import RunRecord
 
 if TYPE_CHECKING:
     from input_pipeline.loader import Loader
@@ -21,24 +29,31 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def index_dataset(config: Config, *, allow_fatal_problems: bool = False) -> Dataset:
-    """Raises `DataError`."""
-    path = config.data.path
-    if path is None:
+def index_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
+    """With its problems, fatal ones too. Raises `DataError` if it cannot be indexed.
+
+    A run that has `begun` keeps its splits and its pixel range.
+    """
+    data = config.data
+    if data.path is None:
         raise InputError(f"The recipe {config.name} names no data. Give its folder with --data.")
-    return open_dataset(
-        data_folder(path),
-        holdout=config.data.holdout,
-        cache_folder=paths.cache_root() / "index",
-        allow_fatal_problems=allow_fatal_problems,
-        always_hold_out=config.data.always_hold_out,
-    )
+    folder, cache = data_folder(data.path), paths.cache_root() / "index"
+    if begun:
+        dataset = begun_data.as_begun(config, begun, folder, cache)
+    else:
+        found = find_images(folder, data.splits, cache)
+        dataset = assemble(found, data.holdout, always_hold_out=data.always_hold_out)
+    if not begun or begun.settings.get("data.holdout") != data.holdout:
+        _require_holdout_applies(data, dataset)
+    if begun and begun.settings.get("data.pixel_range", "auto") == data.pixel_range:
+        return dataset.with_pixel_range(begun.pixel_range)
+    return dataset.with_pixel_range(_pixel_range(data, dataset))
 
 
-def find_dataset(config: Config) -> Dataset:
+def find_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
     """Index the config's data, check its class count, and say what the user should know."""
     try:
-        dataset = index_dataset(config)
+        dataset = index_dataset(config, begun).require_sound()
     except DataError as error:
         raise InputError(str(error)) from None
     for note in dataset.notes:
@@ -47,6 +62,48 @@ def find_dataset(config: Config) -> Dataset:
         log.warning(problem.message)
     require_class_count(config, dataset)
     return dataset
+
+
+def describe_reading(dataset: Dataset) -> list[tuple[str, str]]:
+    """The banner's lines on how deep images are scaled, and on the files that are not used."""
+    lines = [("Unused", line) for line in in_words(dataset.unused)]
+    if dataset.pixel_range:
+        lines.insert(0, ("Pixels", describe_range(dataset.pixel_range)))
+    return lines
+
+
+def _require_holdout_applies(data: DataConfig, dataset: Dataset) -> None:
+    if dataset.held_out or data.holdout == DataConfig.holdout:
+        return
+    train, val = (
+        np.bincount(split.labels, minlength=len(dataset.classes))
+        for split in (dataset.train, dataset.val)
+    )
+    if dataset.layout != "packed":
+        cause = f"{dataset.root} has a validation split. Leave the setting out"
+    elif not np.array_equal(val, held_out_counts(train + val, data.holdout)):
+        cause = (
+            f"{dataset.root} is a packed set, whose validation images were fixed when it was "
+            "packed. Leave the setting out, pack the originals again with it"
+        )
+    else:
+        return
+    raise NotADatasetError(
+        f"data.holdout={data.holdout:g} cannot apply: {cause}, or add --set "
+        "data.always_hold_out=true to hold out that share of the training split."
+    )
+
+
+def _pixel_range(data: DataConfig, dataset: Dataset) -> PixelRange | None:
+    if data.pixel_range == "auto":
+        return dataset.pixel_range or find_pixel_range(dataset.train)
+    wanted = None if data.pixel_range == "each" else parse_pixel_range(data.pixel_range)
+    if dataset.pixel_range not in (None, wanted):
+        raise NotADatasetError(
+            f"data.pixel_range cannot apply: {dataset.root} was packed with the range "
+            f"{dataset.pixel_range}. Leave the setting out, or pack the originals again with it."
+        )
+    return wanted
 
 
 def require_class_count(config: Config, dataset: Dataset) -> None:

@@ -6,8 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from resnet_jax.config import Config
-from resnet_jax.training.history import Epoch, should_stop_early
+import msgspec
+
+from input_pipeline.depth import SIXTEEN_BITS, PixelRange
+from input_pipeline.fingerprint import Seen
+from resnet_jax.config import Config, override, settings
+from resnet_jax.training.history import Epoch, best_epoch, should_stop_early
 
 MEMORY_PLAN = "memory plan"
 """A key of `RunRecord.conditions`."""
@@ -15,7 +19,7 @@ MEMORY_PLAN = "memory plan"
 
 @dataclass(frozen=True)
 class RunRecord:
-    """The fields after `history` came with format 2. Their defaults are what format 1 means."""
+    """The default of each field after `history` is what a format without it means."""
 
     settings: Mapping[str, Any]
     classes: tuple[str, ...]
@@ -35,6 +39,10 @@ class RunRecord:
     """The steps done, less the position in the data. Another batch size moves that position."""
     notes: tuple[str, ...] = ()
     """Every change that the run has been continued with."""
+    pixel_range: PixelRange | None = SIXTEEN_BITS
+    seen: Seen | None = None
+    best_from: int = 0
+    """The epochs that were scored on other validation images or labels, and do not compete."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "RunRecord":
@@ -43,7 +51,20 @@ class RunRecord:
             "history": tuple(Epoch(**row) for row in fields["history"]),
             "notes": tuple(fields.get("notes", ())),
         }
+        if fields.get("pixel_range"):
+            tuples["pixel_range"] = tuple(fields["pixel_range"])
+        if fields.get("seen"):
+            tuples["seen"] = msgspec.convert(fields["seen"], Seen)
         return cls(**{**fields, **tuples})
+
+    def config(self) -> Config:
+        """The run's settings. One that is newer than the record had, in effect, its default."""
+        known = settings(Config())
+        return override(Config(), {k: v for k, v in self.settings.items() if k in known})
+
+    @property
+    def best(self) -> Epoch | None:
+        return best_epoch(rows) if (rows := self.history[self.best_from :]) else None
 
     def with_memory_plan(self, plan: str, step: int) -> "RunRecord":
         """With a note if the run had another, since that may add in another order."""
@@ -66,5 +87,7 @@ class RunRecord:
     def is_over(self, config: Config) -> bool:
         return len(self.history) >= config.epochs or (
             self.validated
-            and should_stop_early(self.history, config.early_stopping, self.patience_from)
+            and should_stop_early(
+                self.history[self.best_from :], config.early_stopping, self.patience_from
+            )
         )

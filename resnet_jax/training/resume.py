@@ -1,5 +1,6 @@
 """Whether a command may continue the run that its work folder holds, and from where."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline.fingerprint import fingerprint
+from input_pipeline.fingerprint import Seen, fingerprint
 from input_pipeline.index import Dataset
-from resnet_jax.config import Config, override, settings
+from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
 from resnet_jax.runtime import devices
 from resnet_jax.runtime.machine import describe_machine
+from resnet_jax.training.begun_data import require_unseen_validation, validation_differs
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
 from resnet_jax.training.history import should_stop_early
 from resnet_jax.training.optimizer import Schedule
@@ -38,6 +40,7 @@ _FREE = {
     "model.kernels",
     "model.num_classes",
     "data.path",
+    "data.splits",  # the fingerprint tells whether the images are the same
     "data.workers",
     "data.cache",
     "data.skip_unreadable",  # changes only batches that could not be made without it
@@ -64,7 +67,18 @@ def new_record(step: TrainStep, dataset: Dataset, processes: int) -> RunRecord:
         str(step.plan),
         data={f"{split} {k}": v for split, parts in splits.items() for k, v in parts.items()},
         conditions=_conditions(step, processes),
+        pixel_range=dataset.pixel_range,
+        seen=Seen.of(dataset),
     )
+
+
+def begun_record(workdir: Path) -> RunRecord | None:
+    """Of the checkpoint that `find_start` will continue from, if there is one."""
+    checkpoints = Checkpoints(workdir)
+    for folder in checkpoints.newest_first():
+        with contextlib.suppress(DamagedError):
+            return checkpoints.read_record(folder)
+    return None
 
 
 def find_start(workdir: Path, step: TrainStep, wanted: RunRecord, *, accept_changes: bool) -> Start:
@@ -75,11 +89,12 @@ def find_start(workdir: Path, step: TrainStep, wanted: RunRecord, *, accept_chan
             saved = checkpoints.read_record(folder)
             changes = _changes(saved, wanted)
             planned = saved.settings["epochs"]
-            if step.config.epochs < planned and not saved.is_over(_settings_of(saved, step.config)):
+            if step.config.epochs < planned and not saved.is_over(saved.config()):
                 changes["epochs"] = (
                     f"{planned} -> {step.config.epochs}"  # it would cut the run short
                 )
             _require_allowed(changes, workdir, accept_changes)
+            require_unseen_validation(saved, wanted, step.config)
             state = checkpoints.restore(folder, initial)
         except DamagedError as error:
             damaged[folder] = error
@@ -118,6 +133,8 @@ def _changes(saved: RunRecord, wanted: RunRecord) -> dict[str, str]:
         changes["training images"] = f"{saved.train_images:,} -> {wanted.train_images:,}"
     elif other := [part for part, digest in saved.data.items() if wanted.data[part] != digest]:
         changes["data"] = f"other {', '.join(other)}"
+    elif validation_differs(saved, wanted):
+        changes["data"] = "other validation contents"
     return changes
 
 
@@ -141,16 +158,13 @@ def _require_allowed(changes: dict[str, str], workdir: Path, accept_changes: boo
     )
 
 
-def _settings_of(saved: RunRecord, config: Config) -> Config:
-    return override(config, {k: v for k, v in saved.settings.items() if k in settings(config)})
-
-
 def _continued(
     state: TrainState, saved: RunRecord, wanted: RunRecord, config: Config, changes: dict[str, str]
 ) -> Start:
-    before = _settings_of(saved, config)
+    before = saved.config()
     epochs_done, extended = len(saved.history), config.epochs > before.epochs
-    if extended and should_stop_early(saved.history, before.early_stopping, saved.patience_from):
+    rivals = saved.history[saved.best_from :]
+    if extended and should_stop_early(rivals, before.early_stopping, saved.patience_from):
         saved = dataclasses.replace(saved, patience_from=epochs_done)
     if saved.is_over(config):
         return Start(state, saved)
@@ -170,6 +184,12 @@ def _continued(
     if config.early_stopping != before.early_stopping:
         patience, min_delta = dataclasses.astuple(config.early_stopping)
         notes.append(f"Early stopping now has patience {patience} and min_delta {min_delta:g}.")
+    best_from = epochs_done if validation_differs(saved, wanted) else saved.best_from
+    if best_from != saved.best_from:
+        notes.append(
+            f"The validation images or labels have changed, so epochs up to {best_from} no longer "
+            "compete for best."
+        )
     # The memory plan is known only once the step is compiled: see `RunRecord.with_memory_plan`.
     conditions = {k: v for k, v in saved.conditions.items() if k == MEMORY_PLAN} | {
         **wanted.conditions
@@ -192,10 +212,18 @@ def _continued(
         train_seconds=saved.train_seconds,
         starved_seconds=saved.starved_seconds,
         patience_from=saved.patience_from,
+        best_from=best_from,
+        seen=_all_seen(saved, wanted, changes),
         step_offset=steps_done - position,
         notes=saved.notes + tuple(f"Step {steps_done}: {note}" for note in notes),
     )
     return Start(state._replace(step=np.int32(position)), record, (*messages, *notes))
+
+
+def _all_seen(saved: RunRecord, wanted: RunRecord, changes: dict[str, str]) -> Seen | None:
+    if saved.seen and wanted.seen:
+        return wanted.seen.after(saved.seen)
+    return None if {"data", "training images"} & set(changes) else saved.seen or wanted.seen
 
 
 def _conditions(step: TrainStep, processes: int) -> dict[str, str]:

@@ -15,9 +15,14 @@ from resnet_jax.runtime import allocator, devices, paths, slurm, stop
 from resnet_jax.runtime.cluster import Cluster
 from resnet_jax.runtime.compiler import enable_compile_cache
 from resnet_jax.training import finetune, resume
-from resnet_jax.training.data import build_loader, find_dataset, require_whole_batch
+from resnet_jax.training.data import (
+    build_loader,
+    describe_reading,
+    find_dataset,
+    require_whole_batch,
+)
 from resnet_jax.training.display import Display
-from resnet_jax.training.history import Epoch, best_epoch
+from resnet_jax.training.history import Epoch
 from resnet_jax.training.loop import Loop
 from resnet_jax.training.optimizer import peak_rate
 from resnet_jax.training.record import RunRecord
@@ -44,7 +49,7 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
             config.time_budget_seconds, slurm.seconds_left() if cluster.leads else None
         )
         display = Display(quiet=not cluster.leads)
-        dataset = choose_images(config, find_dataset(config))
+        dataset = choose_images(config, find_dataset(config, _begun(workdir, cluster, fresh)))
         paths.require_outside(workdir, dataset.root, "--workdir")
         if cluster.leads:
             paths.require_writable(workdir, "--workdir")
@@ -74,6 +79,8 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
                 state, record, messages = _from_the_leader(start, step, cluster)
 
                 display.banner(_banner(step, loader, workdir))
+                for name, line in describe_reading(dataset):
+                    display.banner({name: line})
                 for message in messages:
                     display.say(message)
                 if record.is_over(config):
@@ -87,7 +94,7 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
         except OSError as error:
             raise paths.cannot_write(error.filename or workdir, error) from None
 
-    early, best = len(record.history) < config.epochs, best_epoch(record.history)
+    early, best = len(record.history) < config.epochs, record.best or record.history[-1]
     if early:
         display.say(f"Stopped early: no better top-1 in {config.early_stopping.patience} epochs.")
     display.say(f"Best top-1: {best.val_acc:.2f}% at epoch {best.epoch}. The run is in {workdir}")
@@ -120,6 +127,12 @@ def prepare(config: Config, dataset: Dataset, cluster: Cluster) -> tuple[TrainSt
     step = TrainStep(config, len(dataset.classes), mesh)
     rows = devices.own_rows(mesh, config.batch_size)
     return step, build_loader(config, dataset, rows, cluster.task.neighbours)
+
+
+def _begun(workdir: Path, cluster: Cluster, fresh: bool) -> RunRecord | None:
+    record = resume.begun_record(workdir) if cluster.leads and not fresh else None
+    fields = cluster.share(dataclasses.asdict(record) if record else None)
+    return RunRecord.from_json(fields) if fields else None
 
 
 def _from_the_leader(start: resume.Start | None, step: TrainStep, cluster: Cluster) -> resume.Start:
@@ -155,7 +168,8 @@ def _banner(step: TrainStep, loader: Loader, workdir: Path) -> dict[str, str]:
         "Kernels": str(step.plan),
         "Data": f"{dataset.root} ({dataset.layout})",
         "Found": f"{len(dataset.classes):,} classes, {len(dataset.train):,} training and "
-        f"{len(dataset.val):,} validation images",
+        f"{len(dataset.val):,} validation images"
+        + (f"; {len(dataset.test):,} test images stay unseen" if dataset.test else ""),
         "Loader": f"{_sizes(config)}, workers: {loader.workers}, "
         + ("decoded once" if loader.cached else "decoded every epoch"),
         "Schedule": f"{config.epochs} x {loader.steps_per_epoch:,} steps, batch "

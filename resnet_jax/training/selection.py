@@ -42,7 +42,10 @@ def choose_images(config: Config, dataset: Dataset) -> Dataset:
         return dataset
     train, fold = choose_rows(config, len(dataset.train), 0)
     val = dataset.train.select(fold) if data.folds else dataset.val
-    return dataclasses.replace(dataset, train=dataset.train.select(train), val=val)
+    held_out = dataset.held_out or bool(data.folds)
+    return dataclasses.replace(
+        dataset, train=dataset.train.select(train), val=val, held_out=held_out
+    )
 
 
 @functools.lru_cache(4)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from input_pipeline.class_names import imagenet_classes
 from input_pipeline.crops import validation_short_side
-from resnet_jax.config import Config, override, settings
+from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.models.portable import hub
 from resnet_jax.models.portable.file import read_weights, refuse_pickle
@@ -14,7 +14,6 @@ from resnet_jax.models.portable.trained import Architecture, Holdout, Preprocess
 from resnet_jax.models.weights import variable_shapes
 from resnet_jax.runtime import paths
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
-from resnet_jax.training.history import best_epoch
 from resnet_jax.training.optimizer import build_optimizer
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState, zeros_of
@@ -47,15 +46,13 @@ def load_trained(source: str, *, latest: bool = False) -> Trained:
 def _from_run(workdir: Path, latest: bool) -> Trained:
     checkpoints = Checkpoints(workdir)
     newest, record = newest_record(workdir)
-    if record.history and not latest:
-        best = best_epoch(record.history)
+    if (best := record.best) and not latest:
         folder = newest.with_name(str(best.step))
         log.info(f"Using epoch {best.epoch}, the best, with a top-1 of {best.val_acc:.2f}%.")
     else:
         folder = newest
         log.info(f"Using the latest checkpoint, {folder.name}.")
-    known = settings(Config())
-    config = override(Config(), {key: v for key, v in record.settings.items() if key in known})
+    config = record.config()
     architecture = Architecture(config.model.name, config.model.stem, config.model.width)
     shapes = variable_shapes(architecture.build(len(record.classes)))
     like = TrainState.initial(zeros_of(shapes), build_optimizer(config.optimizer))
@@ -67,14 +64,17 @@ def _from_run(workdir: Path, latest: bool) -> Trained:
         raise InputError(f"{folder} is damaged or gone: {error}. Try --latest.") from None
 
     size, imagenet = config.val_size, imagenet_classes()
+    short_side = validation_short_side(size, config.data.crop)
     digest = record.data.get("validation file names")
     return Trained(
         architecture,
         {"params": state.params, "batch_stats": state.batch_stats},
         record.classes,
         tuple(imagenet.get(name, name) for name in record.classes),
-        Preprocessing(size, validation_short_side(size, config.data.crop)),
+        Preprocessing(size, short_side, pixel_range=record.pixel_range),
         Holdout(config.data.holdout, digest) if digest else None,
+        seen=record.seen,
+        splits=config.data.splits,
     )
 
 

@@ -2,17 +2,12 @@ import dataclasses
 import json
 import shutil
 
-import numpy as np
 import pytest
 
 from input_pipeline.class_names import imagenet_classes
-from input_pipeline.fingerprint import fingerprint
-from input_pipeline.layouts import open_dataset
 from input_pipeline.layouts.classes import numbered_classes
 from resnet_jax.errors import InputError
 from resnet_jax.inference.classes import match_classes
-from resnet_jax.inference.evaluate import choose_images, find_images
-from resnet_jax.models.portable.trained import Holdout
 from tests.datasets import write
 
 
@@ -65,28 +60,6 @@ def test_an_unreadable_file_is_reported_and_the_rest_are_done(cli, finished, sma
 def test_bad_input(cli, arguments, message):
     status, _, said = cli(*arguments)
     assert (status, message in said) == (2, True)
-
-
-def test_without_a_split_only_what_was_held_out_of_training_is_scored(narrow, small_set, caplog):
-    dataset = open_dataset(small_set / "train", holdout=0.3)
-    found, digest = find_images(small_set / "train"), fingerprint(dataset.val)["file names"]
-    trained = dataclasses.replace(narrow, classes=dataset.classes, holdout=Holdout(0.3, digest))
-    split, _ = choose_images(found, trained)
-    assert split.records.names == dataset.val.records.names
-    np.testing.assert_array_equal(split.labels, dataset.val.labels)
-    stranger = dataclasses.replace(trained, holdout=Holdout(0.3, "another set's"))
-    assert "too high" not in caplog.text
-    assert len(choose_images(found, stranger)[0]) == 42
-    assert "too high" in caplog.text
-
-
-def test_a_folder_with_one_split_is_enough(small_set, tmp_path):
-    shutil.copytree(small_set / "val", tmp_path / "test")
-    assert len(find_images(tmp_path).train.classes) == 15
-
-
-def test_the_demos_data_is_found_by_the_name_that_its_run_records():
-    assert len(find_images("generated:shapes").order) == 8
 
 
 def test_imagenets_list_settles_the_names_that_repeat(narrow):

@@ -12,6 +12,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from input_pipeline.depth import SIXTEEN_BITS
+from input_pipeline.fingerprint import Seen
 from resnet_jax.errors import InputError
 from resnet_jax.models.portable import binary, model_config, names
 from resnet_jax.models.portable.trained import Architecture, Holdout, Preprocessing, Task, Trained
@@ -19,7 +21,7 @@ from resnet_jax.networks import NETWORKS
 from resnet_jax.runtime import paths
 from resnet_jax.runtime.formats import refuse_newer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PRODUCER = "resnet-jax"
 LARGEST_FILE = 2**32
 
@@ -46,6 +48,7 @@ def write_weights(trained: Trained, path: Path) -> None:
         "preprocessing": trained.preprocessing,
         "holdout": trained.holdout,
         "task": trained.task,
+        "seen": trained.seen,
     }
     metadata = {"format": "pt", "producer": PRODUCER, "format_version": str(FORMAT_VERSION)}
     # Not msgspec's encoder: a class is named after a folder, whose name may be any bytes.
@@ -117,7 +120,7 @@ def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Trai
         except (KeyError, ValueError, RecursionError, msgspec.ValidationError) as error:
             raise InputError(f"{source} has no valid {key} in its metadata ({error}).") from None
 
-    refuse_newer(source, field("format_version", int), FORMAT_VERSION)
+    refuse_newer(source, version := field("format_version", int), FORMAT_VERSION)
     if "architecture" not in metadata:
         raise InputError(f"{source} holds no image classifier.")
     architecture = field("architecture", Architecture)
@@ -125,8 +128,13 @@ def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Trai
     network = NETWORKS.get(architecture.name)
     if not network or network.detects or not classes or len(classes) != len(class_names):
         raise InputError(f"The metadata of {source} describes no classifier that this release has.")
-    task: Task = field("task", Task) if "task" in metadata else "classes"
+    task: Task = field("task", Task) if version > 1 else "classes"
     outputs = 1 if (task, len(classes)) == ("binary", 2) else len(classes)
     variables = names.from_torch(tensors, architecture, outputs, source)
     preprocessing, holdout = field("preprocessing", Preprocessing), field("holdout", Holdout | None)
-    return Trained(architecture, variables, classes, class_names, preprocessing, holdout, task)
+    if version == 1:
+        preprocessing = dataclasses.replace(preprocessing, pixel_range=SIXTEEN_BITS)
+    seen = field("seen", Seen | None) if version > 1 else None
+    return Trained(
+        architecture, variables, classes, class_names, preprocessing, holdout, task, seen
+    )

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
+from input_pipeline.depth import PixelRange, describe_range
+from input_pipeline.fingerprint import Seen
 from resnet_jax.config import Config, ModelConfig
 from resnet_jax.models.build import Model, build_model
 from resnet_jax.models.layers import ReferenceLayers
@@ -35,6 +37,8 @@ class Preprocessing:
     """Whose rounding to follow in resizing and cropping. timm's are torchvision's."""
     squash: bool = False
     """The long side is resized to `short_side` too."""
+    pixel_range: PixelRange | None = None
+    """What becomes 0 to 255 in an image of more than 8 bits. With None, each has its own."""
 
     def __post_init__(self) -> None:
         if self.short_side < self.size:
@@ -42,7 +46,8 @@ class Preprocessing:
 
     def __str__(self) -> str:
         side = "each side" if self.squash else "short side"
-        return f"{side} to {self.short_side} px, {self.interpolation}; centre {self.size} px"
+        text = f"{side} to {self.short_side} px, {self.interpolation}; centre {self.size} px"
+        return f"{text}; {describe_range(self.pixel_range)}" if self.pixel_range else text
 
 
 @dataclass(frozen=True)
@@ -79,3 +84,6 @@ class Trained:
     holdout: Holdout | None = None
     task: Task = "classes"
     """`binary` stands for a single output, which is here the second of two, beside a zero."""
+    seen: Seen | None = None
+    splits: str | None = None
+    """The run's `data.splits`."""

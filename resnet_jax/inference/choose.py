@@ -1,0 +1,140 @@
+"""Which of a folder's images `evaluate` scores: never a training split, unless asked."""
+
+import logging
+
+import numpy as np
+
+from input_pipeline.errors import DataError
+from input_pipeline.fingerprint import Seen, digests, evenly_spaced, index_fingerprint
+from input_pipeline.index import Split
+from input_pipeline.layouts.classes import Found, Labelled, assemble
+from input_pipeline.layouts.splits import ALL
+from resnet_jax.errors import InputError
+from resnet_jax.inference.classes import match_classes, number_classes
+from resnet_jax.models.portable.trained import Trained
+
+_NAMES = {"train": "the training split", "val": "the validation split", "test": "the test split"}
+_HELD_OUT = "the images that were held out of training"
+_COPIES = 0.05
+"""Public sets have a few images in two splits. A larger share is the training set itself."""
+
+log = logging.getLogger(__name__)
+
+
+def choose_images(
+    found: Found, trained: Trained, asked: str | None = None, *, by_number: bool = False
+) -> tuple[Split, str]:
+    """Labelled with the model's outputs, and what they are in words."""
+    for problem in found.problems:
+        log.warning(problem.message)
+    held_out = [name for name in ("val", "test") if name in found.splits and asked in (None, name)]
+    if held_out:
+        labelled, what = found.splits[held_out[0]], _NAMES[held_out[0]]
+    elif "train" in found.splits or ALL in found.splits:
+        labelled, what = found.training, ""
+    else:
+        raise _no_such_split(found, asked)
+    if not labelled.classes:
+        raise InputError(f"{found.root} has no validation images.")
+    names = sorted(set(labelled.classes))
+    outputs = (
+        number_classes(names, trained) if by_number else match_classes(names, trained, found.order)
+    )
+    labels = np.array([outputs[name] for name in labelled.classes], np.int32)
+    split = Split(labelled.records, labels, trained.preprocessing.pixel_range, labelled.digests)
+    if held_out:
+        return split, _with_its_leak(split, what, trained.seen, asked=bool(asked))
+    return _without_a_split(found, split, trained, asked)
+
+
+def _with_its_leak(split: Split, what: str, seen: Seen | None, *, asked: bool) -> str:
+    if not seen or _is_the_runs_validation(split, seen):
+        return what
+    if not (count := min(round(seen.trained_among(digests(split))), len(split))):
+        return what
+    leak = f"{'' if seen.trained_share == 1 else 'about '}{count:,} of its {len(split):,} images"
+    if count > _COPIES * len(split) and not asked:
+        raise InputError(
+            f"The model was trained on {what}: on {leak}. Name it with --split to score it."
+        )
+    return f"{what}, although the model was trained on {leak}"
+
+
+def _without_a_split(
+    found: Found, split: Split, trained: Trained, asked: str | None
+) -> tuple[Split, str]:
+    """`split` is a training split, or a whole folder, of which a run may have held some out."""
+    called = "train" if "train" in found.splits else found.called
+    has_val = len(found.splits) > 1
+    if asked == "train" and has_val:
+        return split, _NAMES["train"]
+    if asked not in (None, "train", called) and (has_val or asked == "test"):
+        raise _no_such_split(found, asked)
+    unseen, what = _unseen(found, split, trained)
+    if asked == "train":
+        if unseen is None or not len(unseen):
+            return split, "all the folder's images, training images too"
+        return split.select(np.setdiff1d(np.arange(len(split)), unseen)), "the images trained on"
+    if unseen is None and called != "train":
+        if asked not in (None, called):
+            raise _no_such_split(found, asked)
+        return split, _NAMES.get(str(called), "all the folder's images, as it has no splits")
+    if unseen is None or not len(unseen):
+        whose = "a training split" if unseen is None else "images that the model was trained on"
+        raise InputError(
+            f"{found.root} holds {whose}, and none that are known to be held out. Give a "
+            "validation set, or score these with --split train."
+        )
+    return split.select(unseen), what
+
+
+def _unseen(found: Found, split: Split, trained: Trained) -> tuple[np.ndarray | None, str]:
+    """The images that the model is known not to have trained on. None if the set is not its own."""
+    seen, by_name = trained.seen, _held_out_by_name(found, trained)
+    if by_name is not None and (not seen or _is_the_runs_validation(split.select(by_name), seen)):
+        return by_name, _HELD_OUT
+    if not seen:
+        if trained.holdout and set(found.training.classes) == set(trained.classes):
+            log.warning(
+                "These weights are from before runs recorded their images, and these are their "
+                "classes. Any image here that they were trained on makes the score too high."
+            )
+        return None, ""
+    each = np.array(digests(split))
+    held = np.flatnonzero(np.isin(each, seen.validated))
+    if not (count := seen.trained_among(each.tolist())):
+        return None, ""
+    is_whole = len(set(each[held])) == len(seen.validated)
+    if not is_whole and (seen.trained_share == 1 or count <= _COPIES * len(split)):
+        others = np.flatnonzero(np.isin(each, seen.validated) | ~np.isin(each, seen.trained))
+        left_out = len(split) - len(others)
+        return others, f"the folder's images, less {left_out:,} that the model was trained on"
+    return held, _HELD_OUT if seen.validated_share == 1 else f"a sample of {_HELD_OUT}"
+
+
+def _held_out_by_name(found: Found, trained: Trained) -> np.ndarray | None:
+    """Those that the run's holdout would take here, if their names are the run's."""
+    if not trained.holdout or set(found.training.classes) != set(trained.classes):
+        return None
+    try:
+        val = assemble(found, trained.holdout.share).val
+    except DataError:
+        return None
+    if index_fingerprint(val)["file names"] != trained.holdout.file_names:
+        return None
+    return _places(found.training, set(val.records.names))
+
+
+def _places(labelled: Labelled, names: set[str]) -> np.ndarray:
+    return np.flatnonzero([name in names for name in labelled.records.names])
+
+
+def _is_the_runs_validation(split: Split, seen: Seen) -> bool:
+    count = round(seen.validated_share * len(split))
+    return set(digests(split, evenly_spaced(split, max(count, 1)))) - {""} == set(seen.validated)
+
+
+def _no_such_split(found: Found, asked: str | None) -> InputError:
+    present = ", ".join(name for name in found.splits if name != ALL) or "no splits"
+    why = "".join(f" {path}: {reason}." for path, reason in list(found.reasons.items())[:3])
+    return InputError(f"{found.root} has no labelled {asked} split. It has {present}.{why}")

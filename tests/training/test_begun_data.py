@@ -1,0 +1,131 @@
+"""What a run keeps of its data when it is continued."""
+
+import dataclasses
+import json
+import shutil
+
+import imagecodecs
+import numpy as np
+import pytest
+
+import resnet_jax
+from input_pipeline.fingerprint import Seen, fingerprint
+from input_pipeline.pack import pack
+from resnet_jax.config import override, settings
+from resnet_jax.errors import InputError
+from resnet_jax.training.begun_data import require_unseen_validation
+from resnet_jax.training.data import find_dataset
+from resnet_jax.training.record import RunRecord
+from resnet_jax.training.selection import choose_images
+from tests.datasets import encode, pixels, write, write_class_folders
+from tests.training.small import small_config
+
+
+def record_of(config, dataset):
+    dataset = choose_images(config, dataset)
+    splits = {"training": fingerprint(dataset.train), "validation": fingerprint(dataset.val)}
+    data = {f"{split} {k}": v for split, parts in splits.items() for k, v in parts.items()}
+    fields = (settings(config), dataset.classes, len(dataset.train), "")
+    return RunRecord(*fields, data=data, seen=Seen.of(dataset))
+
+
+def names(dataset):
+    return dataset.classes, dataset.train.records.names, dataset.val.records.names
+
+
+@pytest.mark.parametrize(
+    ("folders", "reading"),
+    [
+        (("Training", "Testing"), "train=Training"),
+        (("trainset", "testset"), "none"),
+        (("train_1", "train_2", "val"), "train=train_2,val=val"),
+        (("train", "val", "extra"), "train=train,val=val"),
+    ],
+)
+def test_a_run_keeps_the_splits_and_images_that_it_began_with(tmp_path, folders, reading):
+    write_class_folders(tmp_path, **dict.fromkeys(folders, 4))
+    config = small_config(data__path=str(tmp_path))
+    then = find_dataset(override(config, {"data.splits": reading}))
+    begun = record_of(config, then)
+    for folder in folders:
+        write(tmp_path / folder / "ant" / "no ending", encode(pixels(0)))
+    now = find_dataset(config, begun)
+    assert names(now) == names(then)
+    assert sum(one.files for one in now.unused) + len(now.train) + len(now.val) == 13 * len(folders)
+
+
+def test_a_run_keeps_its_held_out_images_when_files_move(tmp_path):
+    root = write_class_folders(tmp_path, own=20) / "own"
+    config = small_config(data__path=str(root), data__holdout=0.3)
+    begun = record_of(config, then := find_dataset(config))
+    held = {then.val.source(n).stored() for n in range(len(then.val))}
+    for old, new in (("ant", "x"), ("bee", "ant"), ("x", "bee")):
+        (root / old).rename(root / new)
+    for seed in range(100, 120):
+        write(root / "cat" / f"{seed}.png", encode(pixels(seed)))
+    now = find_dataset(config, begun)
+    assert {now.val.source(n).stored() for n in range(len(now.val))} == held
+    assert len(now.train) == 80 - 18
+    require_unseen_validation(begun, record_of(config, now), config)
+
+
+@pytest.mark.parametrize("knows_its_images", [True, False])
+@pytest.mark.parametrize(
+    ("change", "leaks"),
+    [({"data.holdout": 0.5}, True), ({"data.holdout": 0.1}, False), ({"data.folds": 2}, True)],
+)
+def test_no_change_validates_on_what_was_trained_on(small_set, change, leaks, knows_its_images):
+    config = small_config(data__path=str(small_set / "train"), data__holdout=0.3)
+    begun = record_of(config, find_dataset(config))
+    begun = begun if knows_its_images else dataclasses.replace(begun, seen=None)
+    config = override(config, change | ({"data.fold": 0} if "data.folds" in change else {}))
+    wanted = record_of(config, find_dataset(config, begun))
+    if leaks:
+        with pytest.raises(InputError, match="already trained on"):
+            require_unseen_validation(begun, wanted, config)
+    else:
+        require_unseen_validation(begun, wanted, config)
+
+
+def test_a_holdout_that_cannot_apply_is_refused(small_set, tmp_path):
+    config = small_config(data__path=str(small_set / "train"), data__holdout=0.3)
+    pack(find_dataset(config), tmp_path / "packed", workers=1)
+    packed = override(config, {"data.path": str(tmp_path / "packed")})
+    assert len(find_dataset(packed).val) == 12  # the share that it was packed with
+    for change in ({"data.holdout": 0.5}, {"data.path": str(small_set)}, {"data.splits": "none"}):
+        with pytest.raises(InputError, match="cannot apply"):
+            find_dataset(override(packed, change))
+
+
+def test_after_a_change_of_labels_earlier_epochs_are_not_best(cli, copy, small_set, tmp_path):
+    root = shutil.copytree(small_set, tmp_path / "set")
+    for old, new in (("ant", "x"), ("bee", "ant"), ("cat", "bee"), ("x", "cat")):
+        (root / "val" / old).rename(root / "val" / new)
+    config = override(copy, {"data.path": str(root), "epochs": 4})
+    result = resnet_jax.train(config, accept_changes=True)
+    assert result.best.epoch == 4
+    assert result.best.val_acc < max(row.val_acc for row in result.history)
+    score = json.loads(cli("evaluate", config.workdir, "--data", root, "--json")[1])
+    assert score["loss"] == pytest.approx(result.best.val_loss, rel=1e-4)
+
+    shutil.copy(root / "train/ant/0.png", root / "val/ant/moved.png")
+    with pytest.raises(InputError, match="already trained on"):
+        resnet_jax.train(override(config, {"epochs": 5}), accept_changes=True)
+
+
+def test_the_pixel_range_goes_from_the_data_to_the_run_and_its_export(cli, finished, tmp_path):
+    """The same pictures in 12 bits train to the very same weights as in 8."""
+    config, result, _ = finished
+    source = find_dataset(config)
+    for split in (source.train, source.val):
+        for n, name in enumerate(split.records.names):
+            deep = imagecodecs.png_encode(16 * np.uint16(split.load(n)[1]))
+            write(tmp_path / "deep" / name, deep)
+    changes = {"data.path": str(tmp_path / "deep"), "workdir": "run", "data.pixel_range": "0,4095"}
+    assert resnet_jax.train(override(config, changes)).best.val_loss == result.best.val_loss
+    assert cli("export", "run", "deep.safetensors")[0] == 0
+    write(tmp_path / "dim.png", imagecodecs.png_encode(16 * np.uint16(pixels(0) // 8)))
+    write(tmp_path / "dim8.png", encode(pixels(0) // 8))
+    answers = json.loads(cli("predict", "deep.safetensors", "dim.png", "dim8.png", "--json")[1])
+    deep, plain = ([g["probability"] for g in one["top"]] for one in answers["predictions"])
+    assert deep == pytest.approx(plain, rel=1e-5)
