@@ -21,10 +21,10 @@ from resnet_jax.sweep import folder, records
 from resnet_jax.sweep.members import Member, Part
 from resnet_jax.sweep.results import SweepResult, merge, read_results
 from resnet_jax.sweep.table_states import TableStates
-from resnet_jax.sweep.table_sweep import member_mesh, train_tables
+from resnet_jax.sweep.table_sweep import data_of, member_mesh, rows_in, train_tables
 from resnet_jax.training.history import Epoch
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.table_data import find_rows
+from resnet_jax.training.table_data import Rows
 from resnet_jax.training.table_epoch import TableEpoch
 
 if TYPE_CHECKING:
@@ -99,14 +99,12 @@ def train_table(
 def _tables(members: list[Member], workdir: Path, options: Options, asked: stop.Stop) -> None:
     if options.strategy not in ("auto", "vectorised"):
         raise InputError("Members on tables are always vectorised. --chunk 1 runs them in turn.")
-    runs = find_rows([member.config for member in members])
+    runs = rows_in(workdir, [member.config for member in members], fresh=options.fresh)
     if workdir in _folders(member.config.data.path for member in members):
         raise InputError(
             f"{workdir} holds the data, which is never changed. Give another --workdir."
         )
-    tables = {id(run.table): run.table for run in runs}
-    found = {key: (table.fingerprint(), table.columns) for key, table in tables.items()}
-    plan = folder.make_plan(members, [found[id(run.table)] for run in runs], tables=True)
+    plan = folder.make_plan(members, data_of(runs), tables=True)
     own = {member.number: runs[member.number] for member in options.part.share(members)}
     kind = run_files.TABLE_RUN if options.plain else run_files.TABLE_SWEEP
     with _claimed(workdir, plan, options, asked, kind) as (place, lock):
@@ -138,17 +136,21 @@ def _claimed(
     return folder.claimed(workdir, plan, options.part, asked, kind, fresh=fresh, accept=accept)
 
 
+def _rows(config: Config) -> Rows:
+    return rows_in(paths.work_folder(config), [config])[0]
+
+
 def _kernels(config: Config) -> str:
     if config.model.kernels != "hopper":  # `auto` never takes our kernel for a single run
         return "xla"
-    return TableEpoch(find_rows([config]), member_mesh(config, 1)).kernels(1)
+    return TableEpoch([_rows(config)], member_mesh(config, 1)).kernels(1)
 
 
 def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
     """A regression has no accuracies, and its images are rows."""
     from resnet_jax.training.logs import Logs
 
-    steps, workdir, curves = find_rows([config])[0].steps, Path(result.workdir), result.curves[0]
+    steps, workdir, curves = _rows(config).steps, Path(result.workdir), result.curves[0]
     schedule, nan, history = Schedule.of(config, steps), math.nan, []
     columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
     for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):

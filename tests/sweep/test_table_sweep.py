@@ -234,6 +234,19 @@ def test_an_identifier_and_a_total_change_no_result(cli, base, swept, tmp_path):
         assert part in said
 
 
+def test_a_run_keeps_the_columns_rows_and_scaling_it_began_with(cli, base, tmp_path, monkeypatch):
+    table = with_identifier_and_total(base, tmp_path / "t.csv")
+    command = ["train", *ARGUMENTS, "--data", table, "--json", "--workdir"]
+    with monkeypatch.context() as patch:
+        whole = functools.partial(find_rows, whole=True)
+        patch.setattr("resnet_jax.sweep.table_sweep.find_rows", lambda runs, **_: whole(runs))
+        assert cli(*command, "begun", "--epochs=2")[0] == cli(*command, "unbroken")[0] == 0
+    monkeypatch.setattr("resnet_jax.training.table_data.is_constant", lambda c: c[:, 0] < np.inf)
+    status, _, said = cli(*command, "begun")
+    assert (status, "Inputs: id, time, size." in said) == (0, True), said
+    assert_same_curves(*(read_results(tmp_path / name) for name in ("begun", "unbroken")), [(0, 0)])
+
+
 def test_an_interrupted_sweep_continues_to_the_same_bits(swept, members, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         asks = itertools.count()
