@@ -67,6 +67,7 @@ def test_a_shortened_name_must_fit_one_image(tmp_path, text, images, expected):
         ("x,n01 1 2 3 4 n01 5 6 7 8", "n01"),
         ("x.jpg sea lion 0 0 9 9", "sea lion"),
         ("3,x.jpg,7", "7"),
+        ("file,split,Label,note\nx.jpg,val,cat,blurred", "cat"),
     ],
 )
 def test_without_training_classes_the_file_gives_them(tmp_path, line, expected):
