@@ -41,7 +41,9 @@ def check(
     """
     flags = vars(args)
     read = [Path(flags[name]) for name in ("config", "ceilings") if flags.get(name)]
-    args.guard = outputs.Guard(args.overwrite, [*inputs, *read], sealed)
+    data = [arguments.user_path(path)] if (path := flags.get("data.path")) else []
+    folders = filter(Path.is_dir, data)
+    args.guard = outputs.Guard(args.overwrite, [*inputs, *read, *data], [*sealed, *folders])
     named = [flags[name] for name in ("html", "export", "markdown", "out") if flags.get(name)]
     if len({path.resolve() for path in named}) < len(named):
         raise InputError("Two outputs have the same name. Give each its own.")

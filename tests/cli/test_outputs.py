@@ -97,6 +97,16 @@ def test_a_sweep_refuses_to_export_over_its_table_before_it_trains(cli, tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["members.csv"]
 
 
+@pytest.mark.parametrize(
+    "command",
+    ["profile --html set/a.html", "sweep --export set/paper", "bench input --workdir set/a"],
+)
+def test_nothing_is_written_into_the_data(cli, tmp_path, command):
+    (tmp_path / "set").mkdir()
+    status, _, said = cli(*command.split(), "--config", "demo", "--data", "set")
+    assert (status, "inside the data set" in said, snapshot(tmp_path / "set")) == (2, True, {})
+
+
 def test_weights_need_overwrite_and_a_run_is_never_written_over(cli, copy, tmp_path):
     before = snapshot(tmp_path / "run" / "checkpoints")
     assert cli("export", "run", "run/model.safetensors")[0] == 0
