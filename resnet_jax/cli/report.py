@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.cli import arguments, documents, output
-from resnet_jax.profiling.runs import read_runs, require_whole
+from resnet_jax.profiling.runs import read_runs
 from resnet_jax.report.runs import runs_document
 from resnet_jax.report.sweep import with_sweeps
 from resnet_jax.runtime import paths
-from resnet_jax.sweep.records import PARTS, STATES, is_sweep
-from resnet_jax.sweep.results import read_results
+from resnet_jax.sweep.records import is_sweep
+from resnet_jax.sweep.results import read_whole_results
 
 
 def add_parser(commands: Any) -> None:
@@ -28,8 +28,7 @@ def run(args: argparse.Namespace) -> int:
     documents.check(args, [folder / name for folder in args.workdirs for name in paths.RUN_FILES])
     runs = read_runs([folder for folder in args.workdirs if not is_sweep(folder)])
     folders = dict.fromkeys(folder.resolve() for folder in args.workdirs if is_sweep(folder))
-    require_whole(save for folder in folders for save in folder.glob(f"{PARTS}/*/{STATES}"))
-    sweeps = list(map(read_results, folders))
+    sweeps = list(map(read_whole_results, folders))
     documents.publish(with_sweeps(runs_document(runs) if runs else None, sweeps), args)
     if args.json:
         found: dict[str, list[Any]] = {"runs": runs, "sweeps": sweeps}

@@ -6,7 +6,6 @@ import io
 import json
 import math
 import statistics
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,10 @@ from resnet_jax.profiling import remedies
 from resnet_jax.runtime import seal
 from resnet_jax.runtime.formats import refuse_newer
 from resnet_jax.runtime.paths import RUN_CONFIG, RUN_CONFIG_VERSION
-from resnet_jax.runtime.text import first_few
 from resnet_jax.runtime.usage import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
 
 MAX_BYTES = 2**28
 _WAITING_PERCENT = 5
-_LISTED = 3
 _COLUMNS = ("epoch", "lr", "train_loss", "train_acc", "val_loss", "val_acc", "epoch_time_s")
 _COLUMNS_OF_SPEED = ("images_per_sec", "data_wait_percent", "step")
 _USAGE = [field.name for field in dataclasses.fields(Usage)]
@@ -67,38 +64,18 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
             group = value if isinstance(value, dict) else {"": value}
             given |= {f"{key}.{inner}".rstrip("."): item for inner, item in group.items()}
         given["kernels"], changes = resolved["kernels"], list(map(str, resolved.get("changes", ())))
+        best_from = int(resolved.get("best_from", 0))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or not a run's: {error!r}.") from None
     epochs = _epochs(folder / "training_log.csv")
     starts, usage = _system(folder / SYSTEM_LOG)
-    verdict = _verdict(epochs, given, usage)
+    verdict = _verdict(epochs[best_from:], given, usage)
     # The oldest format has no checksums, and a folder with a suffix is being written or deleted.
     sealed = (path.parent for path in folder.glob(f"checkpoints/*/{seal.SEAL}"))
-    damaged = _damaged(checkpoint for checkpoint in sealed if not checkpoint.suffix)
+    damaged = seal.damaged(checkpoint for checkpoint in sealed if not checkpoint.suffix)
     return TrainingRun(
         name, str(folder), verdict, given, changes, epochs, starts[1:], usage, damaged
     )
-
-
-def require_whole(saves: Iterable[Path]) -> None:
-    """A sweep on tables keeps its scores in its saves, so a damaged one may hold any figure."""
-    if damaged := _damaged(saves):
-        raise InputError(
-            f"{first_few(damaged, _LISTED, ' ')} No score is taken from a damaged save. Run the "
-            "sweep's own command, which trains its members anew, or move the save away."
-        )
-
-
-def _damaged(folders: Iterable[Path]) -> list[str]:
-    sentences = []
-    for folder in sorted(folders):
-        try:
-            damage = seal.damage(folder)
-        except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        if damage and folder.exists():  # or a running job has just replaced it
-            sentences.append(f"{folder} is damaged: {damage}.")
-    return sentences
 
 
 def _verdict(epochs: list[dict[str, float]], given: dict[str, Any], rows: list[Any]) -> str:

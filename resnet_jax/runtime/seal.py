@@ -4,7 +4,10 @@ import contextlib
 import json
 import os
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
+
+from resnet_jax.errors import InputError
 
 SEAL = "checksums.json"
 
@@ -40,6 +43,19 @@ def has_additions(folder: Path) -> bool:
         listed = {folder / name for name in (SEAL, *json.loads((folder / SEAL).read_bytes()))}
         return any(path.is_file() and path not in listed for path in folder.rglob("*"))
     return False
+
+
+def damaged(folders: Iterable[Path]) -> list[str]:
+    """A sentence for each of these that is."""
+    sentences = []
+    for folder in sorted(folders):
+        try:
+            found = damage(folder)
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if found and folder.exists():  # or a running job has just replaced it
+            sentences.append(f"{folder} is damaged: {found}.")
+    return sentences
 
 
 def _checksum(path: Path) -> list[int]:

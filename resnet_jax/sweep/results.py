@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import paths
-from resnet_jax.runtime.text import csv_cell
+from resnet_jax.runtime import paths, seal
+from resnet_jax.runtime.text import csv_cell, first_few
 from resnet_jax.sweep import records
 from resnet_jax.sweep.records import Choice, Score
 
@@ -71,6 +71,16 @@ class SweepResult:
             why = "diverged in" if one.status == "diverged" else "has not finished"
             raise InputError(f"Member {number} has no weights: it {why} its first epoch.")
         return one
+
+
+def read_whole_results(workdir: Path) -> SweepResult:
+    """A sweep on tables keeps its scores in its saves, so a damaged one may hold any figure."""
+    if damaged := seal.damaged(workdir.glob(f"{records.PARTS}/*/{records.STATES}")):
+        raise InputError(
+            f"{first_few(damaged, 3, ' ')} No score is taken from a damaged save. Run the "
+            "sweep's own command, which trains its members anew, or move the save away."
+        )
+    return read_results(workdir)
 
 
 def read_results(workdir: Path) -> SweepResult:

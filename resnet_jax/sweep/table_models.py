@@ -15,11 +15,11 @@ from safetensors.numpy import save
 from input_pipeline.errors import DataError
 from input_pipeline.tables import read_inputs
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import paths, seal
+from resnet_jax.runtime import paths
 from resnet_jax.runtime.formats import refuse_newer
 from resnet_jax.runtime.text import printable
 from resnet_jax.sweep import records
-from resnet_jax.sweep.results import SweepResult, read_results
+from resnet_jax.sweep.results import SweepResult, read_whole_results
 
 FORMAT, FORMAT_VERSION = "resnet-jax table model", 1
 
@@ -77,7 +77,9 @@ def export_member(
         raise InputError(f"{workdir} is exported already. Give the work folder of a run.")
     if out.resolve().is_relative_to((workdir / records.PARTS).resolve()):
         raise InputError(f"{out} is among the run's own saves. Give another file.")
-    (model,) = _from_folder(workdir, [read_results(workdir).member(member).member], latest=latest)
+    (model,) = _from_folder(
+        workdir, [read_whole_results(workdir).member(member).member], latest=latest
+    )
     facts = {"format": FORMAT, "format_version": FORMAT_VERSION, "member": model.member}
     facts |= {"epoch": model.epoch, "columns": json.dumps(model.columns)}
     try:
@@ -112,7 +114,7 @@ def _load(weights: Path, member: int | None) -> list[TableModel]:
         if member is not None:
             raise InputError(f"{weights} holds one model. --member is for a sweep's folder.")
         return [_from_file(weights)]
-    result = read_results(weights)
+    result = read_whole_results(weights)
     numbers = [result.member(member).member]
     if member is None:
         targets = sorted({one.columns[-1] for one in records.read_plan(weights).members})
@@ -151,8 +153,6 @@ def _from_folder(workdir: Path, numbers: list[int], *, latest: bool) -> list[Tab
 
     @functools.cache
     def stacked(folder: Path) -> dict[str, np.ndarray]:
-        if damage := seal.damage(folder):
-            raise InputError(f"{folder} is damaged: {damage}. The run's own command trains anew.")
         file: Any
         with safe_open(folder / records.ARRAYS, "numpy") as file:
             names = file.keys()

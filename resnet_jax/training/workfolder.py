@@ -108,6 +108,7 @@ class WorkFolder(Keeper):
             "num_classes": len(record.classes),
             "job": slurm.submission(),
             "changes": record.notes,
+            "best_from": record.best_from,
             "memory_plan": record.conditions.get(MEMORY_PLAN),
         }
         paths.write_text(self.path / paths.RUN_CONFIG, json.dumps(fields, indent=2) + "\n")
