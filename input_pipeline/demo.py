@@ -21,7 +21,8 @@ _OVERSAMPLING = 4
 def ensure_demo_set(parent: Path) -> Path:
     """The set's folder under `parent`, drawn first if it is not there. Safe for concurrent jobs."""
     folder = parent / _FOLDER
-    if sum(1 for _ in folder.glob("*/*/*.jpg")) == len(CLASSES) * sum(IMAGES_PER_CLASS.values()):
+    whole = sum(path.read_bytes().endswith(b"\xff\xd9") for path in folder.glob("*/*/*.jpg"))
+    if whole == len(CLASSES) * sum(IMAGES_PER_CLASS.values()):
         return folder
     shutil.rmtree(folder, ignore_errors=True)  # scratch space gets purged file by file
     with tempfile.TemporaryDirectory(dir=parent) as scratch:

@@ -16,7 +16,9 @@ def read_deep_tiff(data: bytes, max_pixels: int) -> tuple[np.ndarray, int] | Non
     tifffile.logger().disabled = True  # it reports every odd tag
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
-        same = sum(other.shape == page.shape and not other.is_reduced for other in file.pages)
+        same = sum(
+            other.shape == page.shape and not other.aspage().is_reduced for other in file.pages
+        )
         if (pages := max(same, file.series[0].size // page.size) * page.imagedepth) > 1:
             raise UnreadableImageError(
                 f"it is a stack of {pages:,} pages. Save the one to use, or each, as its own file"

@@ -82,7 +82,7 @@ def labelled_splits(
     found: Found, shards: Splits, index: Callable[[Sequence[str]], R]
 ) -> dict[str, R]:
     """The rows of each split. A test split may have no labels, and is then left out."""
-    splits = {}
+    splits: dict[str, R] = {}
     for split in filter(shards.get, (ALL, "train", "val", "test")):
         is_optional = split == "test" and bool(splits)
         try:

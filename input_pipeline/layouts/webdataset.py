@@ -107,7 +107,7 @@ def _pairs(path: Path, members: list[_Member]) -> dict[_Member, _Member | None]:
         folder, _, base = name.rpartition("/")
         by_name[name.rpartition(".")[0] if "." in base else name].append(member)
         samples[folder, base.partition(".")[0]].append(member)
-    labels = {}
+    labels: dict[_Member, _Member] = {}
     for group in by_name.values():
         # A name that comes again is another sample, whose two members then lie together.
         own = sorted([*_images(group), *filter(_is_label, group)], key=lambda one: one.offset)

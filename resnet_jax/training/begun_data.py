@@ -25,8 +25,9 @@ def as_begun(config: Config, begun: RunRecord, folder: str | Path, cache: Path) 
         found = find_images(folder, data.splits, cache)
         is_same = _is_the_runs(found, begun, before, index_fingerprint)
     except DataError:
-        if data.splits or not (found := _the_runs_reading(folder, cache, begun, before)):
+        if data.splits or not (kept := _the_runs_reading(folder, cache, begun, before)):
             raise
+        found = kept
     else:
         if not is_same and not data.splits:
             found = _the_runs_reading(folder, cache, begun, before) or found
