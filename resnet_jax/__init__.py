@@ -10,7 +10,7 @@ from resnet_jax.config import Config
 from resnet_jax.networks import takes_tables
 
 if TYPE_CHECKING:
-    from resnet_jax.training.run import TrainResult
+    from resnet_jax.training.train import TrainResult
 
 __all__ = ["train"]
 
@@ -25,6 +25,6 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
         from resnet_jax.sweep.run import train_table
 
         return train_table(config, accept_changes=accept_changes, fresh=fresh)
-    from resnet_jax.training import run
+    from resnet_jax.training import train as run
 
     return run.train(config, accept_changes=accept_changes, fresh=fresh)

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from resnet_jax.runtime import standard_output, tasks
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.cluster import tasks
+from resnet_jax.cluster.preemption import Stop
 
 
 def launch(argv: Sequence[str] | None = None) -> int:
@@ -18,18 +18,19 @@ def launch(argv: Sequence[str] | None = None) -> int:
         return main(argv)
     stop = Stop(functools.partial(_report, "--json" in argv))
     stop.watch()
-    standard_output.reserve()
+    from resnet_jax import console
+
+    console.reserve()
     status = main(argv)
     stop.settle(status)
     return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from resnet_jax import cli  # only now: a signal may come while it loads
-    from resnet_jax.runtime import console
+    from resnet_jax import commands, console  # only now: a signal may come while they load
 
     console.outlive_the_log()
-    return cli.main(argv)
+    return commands.main(argv)
 
 
 def _report(as_json: bool, message: str, status: int) -> None:

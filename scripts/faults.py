@@ -14,13 +14,13 @@ from unittest import mock
 
 import jax
 
-from resnet_jax.cli import arguments
+from resnet_jax import cli
 from resnet_jax.config import Config, override
-from resnet_jax.measure.capture import capture
 from resnet_jax.profiling import idle, remedies
 from resnet_jax.profiling.analysis import analyze
+from resnet_jax.profiling.capture import capture
+from resnet_jax.training.compile import CompiledStep
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.step import CompiledStep
 
 
 class Fault(NamedTuple):
@@ -60,10 +60,10 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path, help="for the traces")
-    parser.add_argument("--steps", type=arguments.positive, default=20)
-    parser.add_argument("--only", type=arguments.list_of(list(FAULTS)), default=list(FAULTS))
-    arguments.add_config_arguments(parser)
+    parser.add_argument("--steps", type=cli.positive, default=20)
+    parser.add_argument("--only", type=cli.list_of(list(FAULTS)), default=list(FAULTS))
+    cli.add_config_arguments(parser)
     args = parser.parse_args()
-    config = arguments.read_config(args)
+    config = cli.read_config(args)
     found = [is_found(FAULTS[name], config, args.folder / name, args.steps) for name in args.only]
     sys.exit(not all(found))

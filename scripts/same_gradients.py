@@ -15,17 +15,17 @@ import sys
 import jax
 import numpy as np
 
-from resnet_jax.cli import arguments
+from resnet_jax import cli
+from resnet_jax.baselines.workload import Workload, classes_of
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.measure.timing import Method
-from resnet_jax.measure.workload import Workload, classes_of
-from resnet_jax.models.weights import without_residuals
+from resnet_jax.gpu import allocator, devices
+from resnet_jax.gpu.compiler import enable_compile_cache
+from resnet_jax.models.initializers import without_residuals
 from resnet_jax.networks import is_resnet
-from resnet_jax.runtime import allocator, devices
-from resnet_jax.runtime.compiler import enable_compile_cache
+from resnet_jax.timing import Method
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule, build_optimizer
-from resnet_jax.training.step import TrainStep
 
 Gradient = dict[str, np.ndarray]
 
@@ -100,9 +100,9 @@ def judge(limited: Gradient, plain: Gradient, exact: Gradient) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    arguments.add_config_arguments(parser)
+    cli.add_config_arguments(parser)
     try:
-        config = override(arguments.read_config(parser.parse_args()), {"optimizer.name": "sgd"})
+        config = override(cli.read_config(parser.parse_args()), {"optimizer.name": "sgd"})
         plain = override(config, {"memory.limit_gib": 0, "memory.plan": "plain"})
         if not config.memory.limit_gib and config.memory.plan in ("auto", "plain"):
             parser.error("there is no plan to check: set memory.limit_gib or memory.plan")

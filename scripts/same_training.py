@@ -12,7 +12,7 @@ import sys
 import tempfile
 
 import resnet_jax
-from resnet_jax.cli import arguments
+from resnet_jax import cli
 from resnet_jax.config import Config, override
 
 
@@ -24,12 +24,12 @@ def final_loss(config: Config, seed: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    arguments.add_config_arguments(parser)
-    parser.add_argument("--seeds", type=arguments.positive, default=3)
+    cli.add_config_arguments(parser)
+    parser.add_argument("--seeds", type=cli.positive, default=3)
     args = parser.parse_args()
     if args.seeds < 2:
         parser.error("a deviation needs two seeds")
-    config, summary = override(arguments.read_config(args), {"early_stopping.patience": 0}), []
+    config, summary = override(cli.read_config(args), {"early_stopping.patience": 0}), []
     for path in (config.model.kernels, "reference"):
         losses = [
             final_loss(override(config, {"model.kernels": path}), s) for s in range(args.seeds)

@@ -11,11 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from resnet_jax.cli import arguments
+from resnet_jax import cli
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.config import Config
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.stop import Stop
-from resnet_jax.training import resume, run
+from resnet_jax.training import resume
+from resnet_jax.training import train as run
 from resnet_jax.training.data import find_dataset
 from resnet_jax.training.display import Display
 from resnet_jax.training.loop import Loop
@@ -69,8 +70,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    arguments.add_config_arguments(parser)
-    config = arguments.read_config(parser.parse_args())
+    cli.add_config_arguments(parser)
+    config = cli.read_config(parser.parse_args())
     if config.epochs < 3:
         parser.error("it needs three epochs or more")
     with tempfile.TemporaryDirectory(dir=config.workdir) as scratch:

@@ -12,19 +12,18 @@ from pathlib import Path
 
 import jax
 
-from resnet_jax.benchmarks import conditions
-from resnet_jax.cli import arguments, output
+from resnet_jax import cli
+from resnet_jax.baselines.workload import OURS, Workload
+from resnet_jax.benchmark import conditions, jax_step
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import Error
-from resnet_jax.measure import jax_step
-from resnet_jax.measure.timing import Method
-from resnet_jax.measure.workload import OURS, Workload
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.timing import Method
 
 
 def run(args: argparse.Namespace) -> None:
-    config = arguments.read_config(args)
+    config = cli.read_config(args)
     with Cluster(Stop(), config.cluster.timeout_seconds) as cluster:
         devices = jax.device_count()
         config = override(config, {"batch_size": config.batch_size * devices})
@@ -53,10 +52,10 @@ def run(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    arguments.add_config_arguments(parser)
+    cli.add_config_arguments(parser)
     parser.add_argument("--results", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--steps", type=arguments.positive, default=40, help="in each round")
+    parser.add_argument("--steps", type=cli.positive, default=40, help="in each round")
     try:
         run(parser.parse_args())
     except Error as error:
-        sys.exit(output.fail(str(error), error.exit_status, as_json=False))
+        sys.exit(cli.fail(str(error), error.exit_status, as_json=False))

@@ -9,11 +9,13 @@ import jax
 import pytest
 
 import resnet_jax
-from resnet_jax.cli import main
+from resnet_jax.commands import main
 from resnet_jax.config import override
-from resnet_jax.runtime import gpu_check
+from resnet_jax.gpu import check as gpu_check
+from resnet_jax.weights.pretrained import Architecture
 from tests.datasets import snapshot, write_class_folders
 from tests.training.small import small_config
+from tests.weights.random_weights import random_weights
 
 # Two CPU devices, so that everything which trains in this process is also sharded.
 jax.config.update("jax_num_cpu_devices", 2)
@@ -90,6 +92,12 @@ def finished(small_set, tmp_path_factory):
         result = resnet_jax.train(config)
     assert snapshot(small_set) == before
     return config, result, folder
+
+
+@pytest.fixture(scope="session")
+def narrow():
+    architecture = Architecture("resnet18", width=4)
+    return random_weights(architecture, ("a", "b", "c"), size=16, short_side=18)
 
 
 @pytest.fixture

@@ -22,10 +22,10 @@ import pytest
 import resnet_jax
 from input_pipeline.layouts import open_dataset
 from resnet_jax.config import override
-from resnet_jax.models.portable.trained import Architecture, Holdout, Preprocessing
 from resnet_jax.recipes import load_recipe
 from resnet_jax.sweep.results import read_results
 from resnet_jax.training.trained import load_trained
+from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing
 from tests.datasets import write_class_folders
 
 TABLES = """sweep --config mlp --data prices.csv --target price --workdir tables --batch-size 8

@@ -9,14 +9,14 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
+from resnet_jax.gpu.cards import PRECISIONS as NAMES
+from resnet_jax.gpu.cards import Card
+from resnet_jax.gpu.devices import DEVICE_ERRORS, is_out_of_memory
+from resnet_jax.gpu.precision import PRECISIONS, Precision
 from resnet_jax.hardware.plan import Plan
 from resnet_jax.hardware.probe import Repeated, compile_for, finite, random_array
 from resnet_jax.hardware.record import Product, Solve
-from resnet_jax.measure.timing import Method, time_steps
-from resnet_jax.runtime.cards import PRECISIONS as NAMES
-from resnet_jax.runtime.cards import Card
-from resnet_jax.runtime.devices import DEVICE_ERRORS, is_out_of_memory
-from resnet_jax.runtime.precision import PRECISIONS, Precision
+from resnet_jax.timing import Method, time_steps
 
 _FP64 = Precision(jnp.float64, "highest")
 _TF32_ERRS_BY_MORE_THAN = 5e-5  # about 3e-4, where float32 errs by 2e-6

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from resnet_jax.gpu.devices import DATA_AXIS, put
 from resnet_jax.hardware.plan import GIB, Plan
 from resnet_jax.hardware.probe import Repeated
 from resnet_jax.hardware.record import Collective
-from resnet_jax.runtime.devices import DATA_AXIS, put
 
 ALL_REDUCE = "all-reduce"
 OPERATIONS: dict[str, Callable[[Array], Array]] = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from resnet_jax.runtime import reading
-from resnet_jax.runtime.checks import Status
-from resnet_jax.runtime.reading import Reading
+from resnet_jax.gpu import reading
+from resnet_jax.gpu.reading import Reading
+from resnet_jax.hardware.checks import Status
 
 Outcome = tuple[Status, str] | None
 

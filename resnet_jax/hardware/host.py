@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import SingleDeviceSharding
 
+from resnet_jax.gpu.cards import Card
+from resnet_jax.gpu.graphs import copy
 from resnet_jax.hardware.plan import Plan
 from resnet_jax.hardware.probe import Repeated
 from resnet_jax.hardware.record import Bandwidth, Launch
-from resnet_jax.runtime.cards import Card
-from resnet_jax.runtime.graphs import copy
 
 
 def measure_transfers(device: Any, plan: Plan, sheet: Card | None) -> list[Bandwidth]:

@@ -17,15 +17,15 @@ import numpy as np
 from jax import Array
 
 from resnet_jax.errors import Interrupted, RunError
+from resnet_jax.gpu.devices import DEVICE_ERRORS, is_out_of_memory
+from resnet_jax.gpu.reading import Reading
+from resnet_jax.gpu.sensors import open_sensors
 from resnet_jax.hardware import memory
 from resnet_jax.hardware.arithmetic import multiply
 from resnet_jax.hardware.pattern import Pattern
 from resnet_jax.hardware.plan import Plan
 from resnet_jax.hardware.probe import Repeated, compile_for, summary
 from resnet_jax.hardware.record import Load
-from resnet_jax.runtime.devices import DEVICE_ERRORS, is_out_of_memory
-from resnet_jax.runtime.reading import Reading
-from resnet_jax.runtime.sensors import open_sensors
 
 _LARGEST_ENTRY = 31  # 8,192 products of two such stay under 2**24
 _PATTERN_SECONDS = 10

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from resnet_jax.gpu.cards import Card
 from resnet_jax.hardware.plan import GIB, Plan
 from resnet_jax.hardware.probe import Repeated, random_array, random_bits, zeros
 from resnet_jax.hardware.record import Bandwidth
-from resnet_jax.runtime.cards import Card
 
 _ROW = 256
 """Elements: 1 KiB."""

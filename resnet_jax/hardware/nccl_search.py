@@ -17,12 +17,12 @@ import jax
 import msgspec
 from jax._src import distributed
 
+from resnet_jax.cluster import preemption as stop
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.gpu.devices import data_mesh, is_cuda
 from resnet_jax.hardware.collectives import ALL_REDUCE, measure_collective
 from resnet_jax.hardware.plan import plan_for
 from resnet_jax.hardware.record import Collective, Trial
-from resnet_jax.runtime import stop
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.devices import data_mesh, is_cuda
 
 MIN_GAIN = 0.05
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from resnet_jax.gpu.devices import DEVICE_ERRORS, is_out_of_memory
 from resnet_jax.hardware.plan import MIB
 from resnet_jax.hardware.probe import random_bits, zeros
-from resnet_jax.runtime.devices import DEVICE_ERRORS, is_out_of_memory
 
 _CHUNK_BYTES = 256 * MIB
 

@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from resnet_jax.measure.timing import Method, Timing, time_steps
-from resnet_jax.runtime.compiler import compile_program
-from resnet_jax.runtime.devices import DATA_AXIS
+from resnet_jax.gpu.compiler import compile_program
+from resnet_jax.gpu.devices import DATA_AXIS
+from resnet_jax.timing import Method, Timing, time_steps
 
 ROUNDS = 5
 

@@ -10,15 +10,17 @@ from typing import Any
 import msgspec
 from jax.sharding import Mesh
 
+from resnet_jax import timing
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.gpu import cards
+from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu.devices import DEVICE_ERRORS, data_mesh, is_out_of_memory
+from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.hardware import arithmetic, collectives, host, memory, nccl_search, verdict
 from resnet_jax.hardware.load import hold_load
 from resnet_jax.hardware.plan import Plan, plan_for
 from resnet_jax.hardware.probe import summary
 from resnet_jax.hardware.record import Hardware, Load, Measurements
-from resnet_jax.runtime import cards, clock, gpu_check
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.devices import DEVICE_ERRORS, data_mesh, is_out_of_memory
-from resnet_jax.runtime.machine import describe_machine
 
 # Each part that one device does alone, and the fields of `Measurements` that it fills.
 _ALONE: dict[str, dict[str, Callable[[Any, Plan, cards.Card | None], Any]]] = {
@@ -57,7 +59,7 @@ def survey(cluster: Cluster, burn_seconds: int, skip: Collection[str]) -> Hardwa
     return Hardware(
         verdict=cluster.share(verdict.overall(checks)),
         checks=checks,
-        date=clock.now(),
+        date=timing.now(),
         machine=dataclasses.asdict(machine),
         processes=cluster.size,
         burn_seconds=burn_seconds,

@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
+from resnet_jax.gpu import cards
+from resnet_jax.gpu.cards import HPL_THRESHOLD
 from resnet_jax.hardware import health
+from resnet_jax.hardware.checks import Check, Status, product_is_right
 from resnet_jax.hardware.record import Load, Measurements
-from resnet_jax.runtime import cards
-from resnet_jax.runtime.cards import HPL_THRESHOLD
-from resnet_jax.runtime.checks import Check, Status, product_is_right
 
 # Each rate of a `Load`, with the shares of its data sheet's below which it warns and fails.
 # Products on real data are held far below the data sheet by the power limit.

@@ -11,7 +11,7 @@ from input_pipeline.layouts.classes import Found, Labelled, assemble
 from input_pipeline.layouts.splits import ALL
 from resnet_jax.errors import InputError
 from resnet_jax.inference.classes import match_classes, number_classes
-from resnet_jax.models.portable.trained import Trained
+from resnet_jax.weights.pretrained import Trained
 
 _NAMES = {"train": "the training split", "val": "the validation split", "test": "the test split"}
 _HELD_OUT = "the images that were held out of training"

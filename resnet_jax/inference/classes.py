@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from input_pipeline.class_names import imagenet_classes, is_imagenet_list
 from resnet_jax.errors import InputError
-from resnet_jax.models.portable.trained import Trained
+from resnet_jax.weights.pretrained import Trained
 
 _LISTED = 8
 

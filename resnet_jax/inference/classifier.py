@@ -12,9 +12,9 @@ from jax import Array
 from input_pipeline.centres import Centre, centre_or_reason
 from input_pipeline.parallel import Sources, in_order
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.models.portable.trained import Trained
-from resnet_jax.runtime import devices
-from resnet_jax.runtime.compiler import compile_program, enable_compile_cache
+from resnet_jax.gpu import devices
+from resnet_jax.gpu.compiler import compile_program, enable_compile_cache
+from resnet_jax.weights.pretrained import Trained
 
 _BATCH_PIXELS = {"cpu": 16 * 224**2, "gpu": 128 * 224**2}
 _LARGEST_BATCH = 1024

@@ -9,7 +9,7 @@ import numpy as np
 from input_pipeline.index import Split
 from resnet_jax.errors import RunError
 from resnet_jax.inference.classifier import classify
-from resnet_jax.models.portable.trained import Preprocessing, Trained
+from resnet_jax.weights.pretrained import Preprocessing, Trained
 
 FORMAT_VERSION = 1
 CONFUSED_PAIRS = 50

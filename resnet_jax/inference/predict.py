@@ -7,7 +7,7 @@ import numpy as np
 
 from input_pipeline.loose import LooseFiles
 from resnet_jax.inference.classifier import classify
-from resnet_jax.models.portable.trained import Trained
+from resnet_jax.weights.pretrained import Trained
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """AlexNet (in its one-tower form, Krizhevsky 2014) and VGG-16, as in torchvision."""
 
+from resnet_jax.kernels.conv import Geometry
+from resnet_jax.kernels.max_pool import Window
 from resnet_jax.models.convnet import Classifier
 from resnet_jax.models.pieces import Chain, Conv, same
-from resnet_jax.ops.conv import Geometry
-from resnet_jax.ops.max_pool import Window
 
 _OVERLAPPING = Window(3, 2)
 HALVING = Window(2, 2)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from resnet_jax.kernels.norm import widen
+from resnet_jax.models.fused_resnet import Layers
 from resnet_jax.models.pieces import Branches, Chain, Conv, count_convs
-from resnet_jax.models.recompute import Recompute
-from resnet_jax.models.resnet import Layers
-from resnet_jax.ops.norm import widen
+from resnet_jax.models.remat import Recompute
 
 TRUE_WIDTH = 64
 """The `model.width` at which a network has its published channels."""

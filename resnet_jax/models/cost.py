@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from resnet_jax.config import Config
-from resnet_jax.models.build import build_model
+from resnet_jax.gpu.precision import PRECISIONS
+from resnet_jax.models.initializers import variable_shapes
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.weights import variable_shapes
-from resnet_jax.runtime.precision import PRECISIONS
+from resnet_jax.models.registry import build_model
 
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 _POOLS = ("reduce_window_max", "reduce_window_sum")

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from resnet_jax.kernels.conv import add_bias, affine, conv, convolve, stem_conv, subsample
+from resnet_jax.kernels.fold import Branch, fold
+from resnet_jax.kernels.max_pool import Window, max_pool
+from resnet_jax.kernels.norm import Moments, batch_norm, batch_norm_relu, relu, widen
+from resnet_jax.kernels.pool import norm_relu_max_pool, norm_relu_pool
 from resnet_jax.models.layers import needs_projection, unbiased
 from resnet_jax.models.pieces import Conv
-from resnet_jax.ops.conv import add_bias, affine, conv, convolve, stem_conv, subsample
-from resnet_jax.ops.fold import Branch, fold
-from resnet_jax.ops.max_pool import Window, max_pool
-from resnet_jax.ops.norm import Moments, batch_norm, batch_norm_relu, relu, widen
-from resnet_jax.ops.pool import norm_relu_max_pool, norm_relu_pool
 
 
 class ConvVariables(nn.Module):

@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from resnet_jax.kernels.conv import Geometry, convolve, convolve_reference, stem_conv, subsample
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.fusions import WIDEN, Operands
+from resnet_jax.kernels.hopper.norm import rows_of
+from resnet_jax.kernels.hopper.tiles import Shape
+from resnet_jax.kernels.max_pool import Window
+from resnet_jax.kernels.norm import EPSILON
 from resnet_jax.models.fast_layers import ConvVariables, NormVariables
 from resnet_jax.models.layers import ReferenceLayers, needs_projection
 from resnet_jax.models.pieces import Conv, same
-from resnet_jax.ops.conv import Geometry, convolve, convolve_reference, stem_conv, subsample
-from resnet_jax.ops.hopper.dispatch import Runner
-from resnet_jax.ops.hopper.fusions import WIDEN, Operands
-from resnet_jax.ops.hopper.norm import rows_of
-from resnet_jax.ops.hopper.tiles import Shape
-from resnet_jax.ops.max_pool import Window
-from resnet_jax.ops.norm import EPSILON
 
 _STEM_POOL = Window(3, 2, (1, 1))
 

@@ -7,14 +7,14 @@ from functools import partial
 import jax
 from jax import Array
 
+from resnet_jax.kernels.conv import conv, paired_conv, stem_conv, subsample
+from resnet_jax.kernels.hopper import block_boundary, norm
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.tiles import fits_strips
+from resnet_jax.kernels.norm import Moments
+from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
 from resnet_jax.models.layers import needs_projection
-from resnet_jax.ops.conv import conv, paired_conv, stem_conv, subsample
-from resnet_jax.ops.hopper import junction, norm
-from resnet_jax.ops.hopper.dispatch import Runner
-from resnet_jax.ops.hopper.tiles import fits_strips
-from resnet_jax.ops.norm import Moments
-from resnet_jax.ops.pool import norm_relu_pool
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,7 @@ from resnet_jax.ops.pool import norm_relu_pool
 class OpenBlock:
     """A bottleneck whose last product waits to share a kernel with what follows."""
 
-    pending: junction.Pending
+    pending: block_boundary.Pending
     name: str = dataclasses.field(metadata={"static": True})
 
     @property
@@ -61,7 +61,7 @@ class HopperLayers(FastLayers):
             x, y, batch = self.close(x, weights)
         else:
             with jax.named_scope("conv1"):
-                x, y, batch = junction.begin(self.run, self.axis, x, weights)
+                x, y, batch = block_boundary.begin(self.run, self.axis, x, weights)
         y = self._activate(y, "1", batch)
         paired = y.dtype == "float32" and (width, stride, y.shape[2] % 2) == (64, 1, 0)
         convolve = paired_conv if paired else partial(conv, stride=stride)
@@ -76,17 +76,17 @@ class HopperLayers(FastLayers):
             norms.append(NormVariables(4 * width, self.axis, name=f"norm{suffix}"))
             layers.append((kernel[0, 0], norms[-1].scale, norms[-1].bias))
         with jax.named_scope("junction"):
-            block = junction.Block(
+            block = block_boundary.Block(
                 y, norms[0].scale, norms[0].bias, subsample(x, stride), (*layers,)
             )
-            pending, moments = junction.prepare(self.run, self.axis, block)
+            pending, moments = block_boundary.prepare(self.run, self.axis, block)
         for variables, batch in zip(norms, moments, strict=True):
             variables.record(batch, y.shape)
         return OpenBlock(pending, name)
 
-    def close(self, block: OpenBlock, next_weights: Array | None = None) -> junction.Finished:
+    def close(self, block: OpenBlock, next_weights: Array | None = None) -> block_boundary.Finished:
         with jax.named_scope(f"{block.name}/junction"):  # a profile counts it to that block
-            return junction.finish(self.run, self.axis, block.pending, next_weights)
+            return block_boundary.finish(self.run, self.axis, block.pending, next_weights)
 
     def _activate(self, x: Array, suffix: str, known: Moments | None) -> Array:
         def op(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:
@@ -131,7 +131,7 @@ class StripLayers(FastLayers):
         *,
         relu: bool,
     ) -> Array:
-        from resnet_jax.ops.hopper.strip import strip_norm  # Mosaic takes a second to import
+        from resnet_jax.kernels.hopper.small_norm import strip_norm
 
         layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
         return NormVariables(features, None, name=f"norm{suffix}")(

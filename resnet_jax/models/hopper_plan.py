@@ -12,15 +12,15 @@ import numpy as np
 
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError
-from resnet_jax.models.build import build_model
+from resnet_jax.gpu.memory_faults import card_seems_taken, lacks_memory
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.table import VARIABLE, Table
+from resnet_jax.kernels.hopper.tiles import Shape, refusal
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
+from resnet_jax.models.initializers import variable_shapes
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.weights import variable_shapes
-from resnet_jax.ops.hopper.dispatch import Runner
-from resnet_jax.ops.hopper.table import VARIABLE, Table
-from resnet_jax.ops.hopper.tiles import Shape, refusal
-from resnet_jax.runtime.memory_faults import card_seems_taken, lacks_memory
+from resnet_jax.models.registry import build_model
 
 
 @dataclass(frozen=True)

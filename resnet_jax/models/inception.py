@@ -1,8 +1,8 @@
 """Inception v3 as in torchvision, without the auxiliary head, and Inception v4 as in timm."""
 
+from resnet_jax.kernels.max_pool import Window
 from resnet_jax.models.convnet import Classifier
 from resnet_jax.models.pieces import Average, Branches, Chain, Conv, Piece, branches, same, valid
-from resnet_jax.ops.max_pool import Window
 
 _POOL = Window(3, 2)
 

@@ -14,9 +14,9 @@ import flax.linen as nn
 import jax
 from jax import Array
 
+from resnet_jax.kernels.max_pool import Window
+from resnet_jax.kernels.norm import EPSILON
 from resnet_jax.models.pieces import Conv
-from resnet_jax.ops.max_pool import Window
-from resnet_jax.ops.norm import EPSILON
 
 
 def unbiased(var: Array, shape: tuple[int, ...], axis: str | None) -> Array:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import flax.linen as nn
 from jax import Array
 
-from resnet_jax.ops.conv import Geometry
-from resnet_jax.ops.max_pool import Window
+from resnet_jax.kernels.conv import Geometry
+from resnet_jax.kernels.max_pool import Window
 
 
 class Average(NamedTuple):

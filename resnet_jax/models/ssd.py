@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from resnet_jax.kernels.conv import Geometry
+from resnet_jax.kernels.max_pool import Window
+from resnet_jax.kernels.norm import widen
 from resnet_jax.models.classic import HALVING, vgg_block
 from resnet_jax.models.convnet import TRUE_WIDTH, Block
+from resnet_jax.models.fused_resnet import Layers
 from resnet_jax.models.pieces import Chain, Conv, same, valid
-from resnet_jax.models.recompute import Recompute
-from resnet_jax.models.resnet import Layers
-from resnet_jax.ops.conv import Geometry
-from resnet_jax.ops.max_pool import Window
-from resnet_jax.ops.norm import widen
+from resnet_jax.models.remat import Recompute
 
 _IMAGE = 300
 FIRST_GAIN = 20.0

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.errors import InputError
-from resnet_jax.measure.timeline import Timeline
-from resnet_jax.measure.traces import locate, read_trace
-from resnet_jax.measure.traces.ranks import Origin, beside, named_alike, rank_in_name
+from resnet_jax.gpu.cards import Card
+from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.usage import Usage
 from resnet_jax.profiling.devices import Device, Total, analyze_devices, totals
 from resnet_jax.profiling.diagnosis import Finding, diagnose
 from resnet_jax.profiling.idle import Host
 from resnet_jax.profiling.layers import Layers, analyze_layers
 from resnet_jax.profiling.ranks import Rank, slowest
-from resnet_jax.runtime.cards import Card
-from resnet_jax.runtime.facts import Facts
-from resnet_jax.runtime.usage import Usage
+from resnet_jax.profiling.timeline import Timeline
+from resnet_jax.profiling.traces import locate, read_trace
+from resnet_jax.profiling.traces.ranks import Origin, beside, named_alike, rank_in_name
 
 FORMAT_VERSION = 1
 

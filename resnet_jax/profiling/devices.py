@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resnet_jax.measure.timeline import Events, Timeline
 from resnet_jax.profiling import idle, kinds
 from resnet_jax.profiling.intervals import union
+from resnet_jax.profiling.timeline import Events, Timeline
 
 TOP_KERNELS = 40
 SMALL_KERNEL_NS = 15_000

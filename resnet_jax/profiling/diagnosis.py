@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resnet_jax.measure.timeline import Timeline
-from resnet_jax.measure.workload import OURS
+from resnet_jax.baselines.workload import OURS
+from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.usage import Usage
 from resnet_jax.profiling import idle, kinds, remedies
 from resnet_jax.profiling.devices import SMALL_KERNEL_NS, Device, Total, totals
-from resnet_jax.runtime.facts import Facts
-from resnet_jax.runtime.usage import Usage
+from resnet_jax.profiling.timeline import Timeline
 
 # The share of the time from which each is worth a finding. Every step has some small kernels.
 _THRESHOLDS = {

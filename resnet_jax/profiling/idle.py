@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from resnet_jax.measure.timeline import Events, Timeline
 from resnet_jax.profiling.intervals import Intervals, union
+from resnet_jax.profiling.timeline import Events, Timeline
 
 COMMUNICATION, COMPILATION = "communication that nothing overlaps", "compilation"
 STREAMS, ALLOCATION, SAVING = "stream creation", "allocation", "saving"

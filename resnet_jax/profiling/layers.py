@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resnet_jax.measure.timeline import Timeline
+from resnet_jax.gpu.cards import Card, Ceilings, ceilings
+from resnet_jax.gpu.profile_metadata import Facts
 from resnet_jax.profiling.devices import totals
-from resnet_jax.runtime.cards import Card, Ceilings, ceilings
-from resnet_jax.runtime.facts import Facts
+from resnet_jax.profiling.timeline import Timeline
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,15 @@ import datetime
 import logging
 from pathlib import Path
 
+from resnet_jax.baselines.workload import Workload, require_torch
+from resnet_jax.benchmark import isolated
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.measure import isolated
-from resnet_jax.measure.timing import Method
-from resnet_jax.measure.traces import nsys
-from resnet_jax.measure.workload import Workload, require_torch
+from resnet_jax.gpu import profile_metadata as facts
 from resnet_jax.networks import takes_tables
-from resnet_jax.runtime import facts, paths
+from resnet_jax.profiling.traces import nsys
+from resnet_jax.storage import paths
+from resnet_jax.timing import Method
 
 PEER_FOLDER = "torch"
 _REPORT = "trace.nsys-rep"

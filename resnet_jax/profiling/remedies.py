@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from resnet_jax.gpu.usage import Usage
 from resnet_jax.networks import takes_tables
 from resnet_jax.profiling import idle
-from resnet_jax.runtime.usage import Usage
 
 START_UP, PRECISION, LAYOUT = "start-up", "precision", "layout"
 SWEEP = (

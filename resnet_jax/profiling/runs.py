@@ -12,11 +12,11 @@ from typing import Any
 
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
+from resnet_jax.gpu.usage import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
 from resnet_jax.profiling import remedies
-from resnet_jax.runtime import seal
-from resnet_jax.runtime.formats import refuse_newer
-from resnet_jax.runtime.paths import RUN_CONFIG, RUN_CONFIG_VERSION
-from resnet_jax.runtime.usage import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
+from resnet_jax.storage import checksums
+from resnet_jax.storage.formats import refuse_newer
+from resnet_jax.storage.paths import RUN_CONFIG, RUN_CONFIG_VERSION
 
 MAX_BYTES = 2**28
 _WAITING_PERCENT = 5
@@ -71,8 +71,8 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
     starts, usage = _system(folder / SYSTEM_LOG)
     verdict = _verdict(epochs[best_from:], given, usage)
     # The oldest format has no checksums, and a folder with a suffix is being written or deleted.
-    sealed = (path.parent for path in folder.glob(f"checkpoints/*/{seal.SEAL}"))
-    damaged = seal.damaged(checkpoint for checkpoint in sealed if not checkpoint.suffix)
+    sealed = (path.parent for path in folder.glob(f"checkpoints/*/{checksums.SEAL}"))
+    damaged = checksums.damaged(checkpoint for checkpoint in sealed if not checkpoint.suffix)
     return TrainingRun(
         name, str(folder), verdict, given, changes, epochs, starts[1:], usage, damaged
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Literal
 
-from resnet_jax.runtime.text import printable as printable
+from resnet_jax.text import printable as printable
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f", "#332288")
 """Mostly Okabe and Ito's, which colour-blind readers can tell apart."""

@@ -4,9 +4,9 @@ import contextlib
 import re
 from pathlib import Path
 
-from resnet_jax.benchmarks.records import read_record
+from resnet_jax.benchmark.records import read_record
 from resnet_jax.errors import InputError
-from resnet_jax.runtime.outputs import Recogniser, starts_with
+from resnet_jax.storage.outputs import Recogniser, starts_with
 
 is_page = starts_with(
     rb'<!doctype html>\n<html lang="en">\n<head>\n(<meta .*\n){3} +content="default-src \'none\'; '

@@ -4,7 +4,7 @@ import csv
 import io
 
 from resnet_jax.report.document import Table
-from resnet_jax.runtime.text import csv_cell
+from resnet_jax.text import csv_cell
 
 
 def render_csv(table: Table) -> str:

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from resnet_jax.cluster import slurm
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import paths, run_files, slurm
-from resnet_jax.runtime.lock import FolderLock
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.storage import paths
+from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import records
 from resnet_jax.sweep.members import NUMBERS, Member, Part
 from resnet_jax.sweep.records import Plan, Planned
+from resnet_jax.training import run_files
 
 log = logging.getLogger(__name__)
 

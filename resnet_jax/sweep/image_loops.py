@@ -15,12 +15,12 @@ import jax
 import numpy as np
 
 from input_pipeline.index import Dataset
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.errors import Interrupted
-from resnet_jax.models.portable.trained import Trained
-from resnet_jax.runtime import allocator, devices, graphs, paths
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.compiler import enable_compile_cache
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.gpu import allocator, devices, graphs
+from resnet_jax.gpu.compiler import enable_compile_cache
+from resnet_jax.storage import paths
 from resnet_jax.sweep import records
 from resnet_jax.sweep.image_steps import SharedStep, unstack
 from resnet_jax.sweep.members import Member
@@ -28,13 +28,14 @@ from resnet_jax.training import finetune, resume
 from resnet_jax.training.data import build_loader
 from resnet_jax.training.display import Display
 from resnet_jax.training.divergence import Diverged
-from resnet_jax.training.feed import Feed
 from resnet_jax.training.history import best_epoch
 from resnet_jax.training.loop import Loop
 from resnet_jax.training.numbers import Numbers, stack
+from resnet_jax.training.prefetch import Feed
 from resnet_jax.training.state import Totals, TrainState
 from resnet_jax.training.trained import load_trained
 from resnet_jax.training.workfolder import WorkFolder
+from resnet_jax.weights.pretrained import Trained
 
 _CURVES = ("train_loss", "val_loss", "train_acc", "val_acc")
 

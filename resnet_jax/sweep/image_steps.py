@@ -12,16 +12,16 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from resnet_jax.config import Config, override
-from resnet_jax.models.kernels import plan_kernels
-from resnet_jax.runtime.compiler import compile_program
-from resnet_jax.runtime.devices import DATA_AXIS
-from resnet_jax.runtime.graphs import FixedInputs
-from resnet_jax.training.evaluation import Evaluator
+from resnet_jax.gpu.compiler import compile_program
+from resnet_jax.gpu.devices import DATA_AXIS
+from resnet_jax.gpu.graphs import FixedInputs
+from resnet_jax.models.kernel_plan import plan_kernels
+from resnet_jax.training.compile import CompiledStep, TrainStep
+from resnet_jax.training.evaluate import Evaluator
 from resnet_jax.training.memory import Fit, MemoryPlan
 from resnet_jax.training.numbers import Numbers
 from resnet_jax.training.optimizer import head_only
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.step import CompiledStep, TrainStep
 
 
 class SharedStep(TrainStep):

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.index import Dataset
+from resnet_jax.cluster import preemption as stop
 from resnet_jax.config import Config, override, settings
-from resnet_jax.runtime import paths, stop
+from resnet_jax.storage import paths
 from resnet_jax.sweep import records, strategies
 from resnet_jax.sweep.image_loops import train_here
 from resnet_jax.sweep.members import Member, program_of
@@ -26,8 +27,8 @@ from resnet_jax.training.data import (
     require_whole_batch,
 )
 from resnet_jax.training.resume import begun_record
-from resnet_jax.training.run import require_classifier
 from resnet_jax.training.selection import choose_images
+from resnet_jax.training.train import require_classifier
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from input_pipeline.tables import table_files
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError
 from resnet_jax.networks import takes_tables
+from resnet_jax.tabular.tables import table_files
 
 MOST_MEMBERS = 16_384
 STRATEGIES = ("loop", "vectorised", "processes")

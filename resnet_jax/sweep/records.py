@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from resnet_jax.errors import InputError
-from resnet_jax.runtime.formats import refuse_newer
+from resnet_jax.storage.formats import refuse_newer
 
 FORMAT_VERSION = 1
 PLAN, RESULTS, PARTS, MEMBERS = "sweep.json", "results.csv", "parts", "members"

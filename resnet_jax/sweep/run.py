@@ -12,23 +12,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from input_pipeline.errors import DataError
+from resnet_jax.cluster import preemption as stop
+from resnet_jax.cluster import slurm, tasks
 from resnet_jax.config import Config, check
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.networks import takes_tables
-from resnet_jax.runtime import paths, run_files, slurm, stop, tasks
-from resnet_jax.runtime.lock import FolderLock
+from resnet_jax.storage import paths
+from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import folder, records
 from resnet_jax.sweep.members import Member, Part
 from resnet_jax.sweep.results import SweepResult, merge, read_results
-from resnet_jax.sweep.table_states import TableStates
-from resnet_jax.sweep.table_sweep import data_of, member_mesh, rows_in, train_tables
+from resnet_jax.tabular.data import Rows
+from resnet_jax.tabular.epoch import TableEpoch
+from resnet_jax.tabular.states import TableStates
+from resnet_jax.tabular.sweep import data_of, member_mesh, rows_in, train_tables
+from resnet_jax.training import run_files
 from resnet_jax.training.history import Epoch
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.table_data import Rows
-from resnet_jax.training.table_epoch import TableEpoch
 
 if TYPE_CHECKING:
-    from resnet_jax.training.run import TrainResult
+    from resnet_jax.training.train import TrainResult
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +77,7 @@ def train_table(
     config: Config, *, accept_changes: bool = False, fresh: bool = False
 ) -> "TrainResult":
     """A plain run on a table: a sweep of one member, with the logs of a work folder."""
-    from resnet_jax.training.run import TrainResult
+    from resnet_jax.training.train import TrainResult
 
     check(config)
     workdir = paths.work_folder(config)

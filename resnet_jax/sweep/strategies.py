@@ -8,16 +8,16 @@ import jax
 import numpy as np
 
 from input_pipeline.resources import usable_cpus
+from resnet_jax.baselines.workload import RATE, Workload
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import RunError
-from resnet_jax.measure.timing import WARMUP_STEPS, Method
-from resnet_jax.measure.workload import RATE, Workload
-from resnet_jax.runtime import allocator, devices
-from resnet_jax.runtime.compiler import enable_compile_cache
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.gpu import allocator, devices
+from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.workers import in_processes, meet_the_others
+from resnet_jax.timing import WARMUP_STEPS, Method
 from resnet_jax.training.numbers import Numbers, stack
 from resnet_jax.training.optimizer import Schedule
 

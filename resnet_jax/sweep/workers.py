@@ -16,10 +16,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from resnet_jax import errors
-from resnet_jax.measure.faults import summarise
-from resnet_jax.runtime import console, gpu_check
-from resnet_jax.runtime.stop import Stop
+from resnet_jax import console, errors
+from resnet_jax.benchmark.faults import summarise
+from resnet_jax.cluster.preemption import Stop
+from resnet_jax.gpu import check as gpu_check
 
 _SHARE_OF_THE_CARD = 0.75
 """For all allocators together. Each process's libraries need room beside them."""

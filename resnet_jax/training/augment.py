@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from resnet_jax.config import AugmentConfig
-from resnet_jax.ops.trivial_augment import trivial_augment
-from resnet_jax.runtime.devices import DATA_AXIS
+from resnet_jax.gpu.devices import DATA_AXIS
 from resnet_jax.training.objective import normalize_images
+from resnet_jax.training.trivial_augment import trivial_augment
 
 _ERASE_AREA = (0.02, 0.33)
 _ERASE_ASPECT = (0.3, 3.3)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from resnet_jax.runtime.devices import DATA_AXIS, put
+from resnet_jax.gpu.devices import DATA_AXIS, put
 
 
 class Ballot:

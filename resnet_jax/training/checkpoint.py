@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.runtime import paths, run_files, seal
-from resnet_jax.runtime.formats import refuse_newer
-from resnet_jax.training import orbax_files
+from resnet_jax.storage import checksums, paths
+from resnet_jax.storage.formats import refuse_newer
+from resnet_jax.training import orbax_files, run_files
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState
 
@@ -58,7 +58,7 @@ class Checkpoints:
             self._folder.mkdir(exist_ok=True)
             self._sweep()
             self._write(partial, _named_arrays(state, FORMAT_VERSION), fields)
-            seal.seal_and_rename(partial, final)
+            checksums.seal_and_rename(partial, final)
         except OSError as error:
             self._sweep()  # what Orbax's other writers add after this goes with the next save
             raise RunError(
@@ -71,7 +71,7 @@ class Checkpoints:
     def prune(self, record: RunRecord) -> None:
         best = str(record.best.step) if record.best else None
         for folder in self.newest_first()[KEEP_LATEST:]:
-            if folder.name != best and not seal.has_additions(folder):
+            if folder.name != best and not checksums.has_additions(folder):
                 folder.rename(folder.with_suffix(_SCRAP))  # half of it must not pass for a whole
         self._sweep()
 
@@ -107,12 +107,12 @@ class Checkpoints:
 
     def _read(self, folder: Path, *, verify: bool) -> tuple[int, dict[str, Any]]:
         """The format version and the record's fields."""
-        sealed = (folder / seal.SEAL).exists()
+        sealed = (folder / checksums.SEAL).exists()
         try:
             fields = json.loads((folder / "run" / "metadata").read_bytes())
             version = fields.pop("format_version")
             refuse_newer(folder, version, FORMAT_VERSION)
-            if verify and (sealed or version > 1) and (damage := seal.damage(folder)):
+            if verify and (sealed or version > 1) and (damage := checksums.damage(folder)):
                 raise DamagedError(damage)
             RunRecord.from_json(fields)
         except (FileNotFoundError, NotADirectoryError):

@@ -19,7 +19,7 @@ from input_pipeline.layouts.unused import in_words
 from input_pipeline.pixel_range import find_pixel_range, parse_pixel_range
 from resnet_jax.config import DEMO_DATA, Config, DataConfig
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import paths
+from resnet_jax.storage import paths
 from resnet_jax.training import begun_data
 from resnet_jax.training.record import RunRecord
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from resnet_jax.runtime.console import PlainConsole
+from resnet_jax.console import PlainConsole
 from resnet_jax.training.history import Epoch
 
 LOG_LINE_SECONDS = 30.0

@@ -10,11 +10,11 @@ import numpy as np
 
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.models.portable.trained import Trained
 from resnet_jax.networks import MEAN_RGB, STD_RGB
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.state import TrainState
 from resnet_jax.training.trained import load_trained, newest_record
+from resnet_jax.weights.pretrained import Trained
 
 _ARCHITECTURE = ("model.name", "model.stem", "model.width")
 

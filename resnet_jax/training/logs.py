@@ -14,9 +14,10 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from resnet_jax.runtime import paths, run_files
-from resnet_jax.runtime.outputs import Recogniser
-from resnet_jax.runtime.text import printable
+from resnet_jax.storage import paths
+from resnet_jax.storage.outputs import Recogniser
+from resnet_jax.text import printable
+from resnet_jax.training import run_files
 from resnet_jax.training.history import Epoch
 
 _CSV, _EVENTS, _SKIPPED = "training_log.csv", "tensorboard", "skipped_files.txt"

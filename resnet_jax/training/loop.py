@@ -10,22 +10,22 @@ import numpy as np
 
 from input_pipeline.errors import DataError
 from input_pipeline.loader import Loader
-from resnet_jax.runtime import graphs
-from resnet_jax.runtime.annotate import annotate
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.devices import put
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.cluster.preemption import Stop
+from resnet_jax.gpu import graphs
+from resnet_jax.gpu.annotate import annotate
+from resnet_jax.gpu.devices import put
 from resnet_jax.training.ballot import Ballot
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.display import Display
 from resnet_jax.training.divergence import StepWatch, diverged, require_finite, validates
-from resnet_jax.training.evaluation import Evaluator
-from resnet_jax.training.feed import Feed
+from resnet_jax.training.evaluate import Evaluator
 from resnet_jax.training.history import Epoch
 from resnet_jax.training.optimizer import Schedule
+from resnet_jax.training.prefetch import Feed
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.resizing import size_in_epoch
 from resnet_jax.training.state import Totals, TrainState
-from resnet_jax.training.step import TrainStep
 from resnet_jax.training.workfolder import Keeper
 
 

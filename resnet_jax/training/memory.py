@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError
-from resnet_jax.models.build import count_blocks
-from resnet_jax.models.recompute import Recompute
+from resnet_jax.gpu.allocator import GIB
+from resnet_jax.models.registry import count_blocks
+from resnet_jax.models.remat import Recompute
 from resnet_jax.networks import NETWORKS
-from resnet_jax.runtime.allocator import GIB
 
 _RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
 _MOST_PARTS_ON_CPU = 16  # where each is compiled anew

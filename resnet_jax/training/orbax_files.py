@@ -23,7 +23,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from input_pipeline.workers import anonymous_file
-from resnet_jax.runtime.stop import SIGNALS
+from resnet_jax.cluster.preemption import SIGNALS
 
 log = logging.getLogger(__name__)
 

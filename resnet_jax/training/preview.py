@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from input_pipeline.index import Dataset
 from resnet_jax.config import Config
-from resnet_jax.runtime.devices import DATA_AXIS
+from resnet_jax.gpu.devices import DATA_AXIS
 from resnet_jax.training.augment import Augmented, augment
 from resnet_jax.training.data import build_loader
 from resnet_jax.training.objective import MEAN_RGB, STD_RGB

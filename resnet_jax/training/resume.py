@@ -13,15 +13,15 @@ from input_pipeline.fingerprint import Seen, fingerprint
 from input_pipeline.index import Dataset
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
-from resnet_jax.runtime import devices
-from resnet_jax.runtime.machine import describe_machine
+from resnet_jax.gpu import devices
+from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.training.begun_data import require_unseen_validation, validation_differs
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.history import should_stop_early
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.record import MEMORY_PLAN, RunRecord
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.step import TrainStep
 
 # Settings that say where, how fast or for how long; all others define the experiment.
 _FREE = {

@@ -9,10 +9,10 @@ from typing import Self
 import jax
 
 from resnet_jax.config import Config, public_settings
-from resnet_jax.runtime.facts import Facts
-from resnet_jax.runtime.monitor import monitor
-from resnet_jax.runtime.tracing import jax_trace, newest_trace
-from resnet_jax.runtime.usage import Usage, mean_usage
+from resnet_jax.gpu.monitor import monitor
+from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.tracing import jax_trace, newest_trace
+from resnet_jax.gpu.usage import Usage, mean_usage
 
 log = logging.getLogger(__name__)
 

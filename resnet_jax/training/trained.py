@@ -8,15 +8,15 @@ from input_pipeline.class_names import imagenet_classes
 from input_pipeline.crops import validation_short_side
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.models.portable import hub
-from resnet_jax.models.portable.file import read_weights, refuse_pickle
-from resnet_jax.models.portable.trained import Architecture, Holdout, Preprocessing, Trained
-from resnet_jax.models.weights import variable_shapes
-from resnet_jax.runtime import paths
+from resnet_jax.models.initializers import variable_shapes
+from resnet_jax.storage import paths
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
 from resnet_jax.training.optimizer import build_optimizer
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState, zeros_of
+from resnet_jax.weights import hub
+from resnet_jax.weights.file import read_weights, refuse_pickle
+from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing, Trained
 
 log = logging.getLogger(__name__)
 

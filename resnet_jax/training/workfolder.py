@@ -12,11 +12,12 @@ from typing import Self
 
 import jax
 
+from resnet_jax.cluster import slurm
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.config import Config
-from resnet_jax.runtime import paths, run_files, slurm
-from resnet_jax.runtime.lock import FolderLock
-from resnet_jax.runtime.stop import Stop
-from resnet_jax.training import checkpoint, logs, orbax_files
+from resnet_jax.storage import paths
+from resnet_jax.storage.lock import FolderLock
+from resnet_jax.training import checkpoint, logs, orbax_files, run_files
 from resnet_jax.training.divergence import require_finite
 from resnet_jax.training.record import MEMORY_PLAN, RunRecord
 from resnet_jax.training.state import TrainState

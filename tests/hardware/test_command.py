@@ -5,10 +5,10 @@ import jax
 import msgspec
 import pytest
 
+from resnet_jax.gpu import check as gpu_check
 from resnet_jax.hardware import load, nccl_search, pattern, survey
+from resnet_jax.hardware.page import hardware_document
 from resnet_jax.hardware.record import PARTS, Hardware
-from resnet_jax.report.hardware import hardware_document
-from resnet_jax.runtime import gpu_check
 from tests.datasets import write
 from tests.hardware.small import PLAN
 from tests.hardware.test_nccl_search import TREE, trial

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+from resnet_jax.gpu.cards import data_sheet
+from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.hardware import arithmetic, collectives, host, memory, probe
 from resnet_jax.hardware.plan import GIB, plan_for
-from resnet_jax.measure.timing import Timing
-from resnet_jax.runtime.cards import data_sheet
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.timing import Timing
+from tests.gpu.cards import gpu
 from tests.hardware.small import PLAN
-from tests.runtime.cards import gpu
 
 H200 = data_sheet("NVIDIA H200")
 

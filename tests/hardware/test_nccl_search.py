@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.hardware import nccl_search
 from resnet_jax.hardware.record import Collective, Measurements, Trial
-from resnet_jax.runtime.cluster import Cluster
-from resnet_jax.runtime.stop import Stop
 
 TREE, RING = ({"NCCL_ALGO": name, "NCCL_PROTO": "LL128"} for name in ("Tree", "Ring"))
 

@@ -8,7 +8,11 @@ import msgspec
 import pynvml
 import pytest
 
+from resnet_jax.gpu.cards import data_sheet
+from resnet_jax.gpu.reading import Reading
+from resnet_jax.gpu.sensors import open_sensors
 from resnet_jax.hardware.load import worst
+from resnet_jax.hardware.page import hardware_document
 from resnet_jax.hardware.record import (
     Bandwidth,
     Collective,
@@ -19,11 +23,7 @@ from resnet_jax.hardware.record import (
     Solve,
 )
 from resnet_jax.hardware.verdict import judge, overall
-from resnet_jax.report.hardware import hardware_document
-from resnet_jax.runtime.cards import data_sheet
-from resnet_jax.runtime.reading import Reading
-from resnet_jax.runtime.sensors import open_sensors
-from tests.runtime.cards import SOUND_H200, gpu, plant_amdsmi, plant_nvml
+from tests.gpu.cards import SOUND_H200, gpu, plant_amdsmi, plant_nvml
 
 H200, MI300X = gpu(), gpu("AMD Instinct MI300X", "rocm 70002")
 SENSED = ("ECC errors", "remapped rows", "throttling", "temperature", "power", "PCIe link")

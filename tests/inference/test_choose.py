@@ -11,7 +11,7 @@ from input_pipeline.layouts import find_images, open_dataset
 from input_pipeline.pack import pack
 from resnet_jax.errors import InputError
 from resnet_jax.inference.choose import choose_images
-from resnet_jax.models.portable.trained import Holdout
+from resnet_jax.weights.pretrained import Holdout
 from tests.datasets import encode, pixels, write, write_class_folders
 
 

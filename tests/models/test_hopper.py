@@ -12,22 +12,22 @@ from jax.sharding import Mesh, PartitionSpec
 
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.models import kernels
+from resnet_jax.gpu.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
+from resnet_jax.kernels.hopper import table as tables
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.table import PassTime, StepTime, Table
+from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
+from resnet_jax.models import kernel_plan as kernels
+from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck, ResNet
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
 from resnet_jax.models.hopper_plan import HopperPlan
-from resnet_jax.models.kernels import plan_kernels, work_of
+from resnet_jax.models.initializers import init_variables, variable_shapes
+from resnet_jax.models.kernel_plan import plan_kernels, work_of
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.recompute import Recompute
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, ResNet
-from resnet_jax.models.weights import init_variables, variable_shapes
-from resnet_jax.ops.hopper import table as tables
-from resnet_jax.ops.hopper.dispatch import Runner
-from resnet_jax.ops.hopper.table import PassTime, StepTime, Table
-from resnet_jax.ops.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
-from resnet_jax.runtime.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
+from resnet_jax.models.remat import Recompute
 from resnet_jax.sweep.image_steps import SharedStep
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.step import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import ROOT, small_config
 
@@ -179,7 +179,7 @@ def test_a_table_of_format_1_opens():
 
 
 def test_vectorised_members_of_a_sweep_do_without_the_kernels(monkeypatch):
-    monkeypatch.setattr("resnet_jax.training.step.hopper_card", lambda device: H200)
+    monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda device: H200)
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (Bottleneck, (1, 0, 0, 0)))
     config = small_config(model__kernels="hopper", model__width=64, precision="bf16")
     step = SharedStep(config, 2, data_mesh(8, 1))
@@ -188,7 +188,7 @@ def test_vectorised_members_of_a_sweep_do_without_the_kernels(monkeypatch):
 
 def test_kernels_that_do_not_compile_say_how_to_do_without(monkeypatch):
     """A CPU cannot lower them."""
-    monkeypatch.setattr("resnet_jax.training.step.hopper_card", lambda device: H200)
+    monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda device: H200)
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (Bottleneck, (1, 0, 0, 0)))
     config = small_config(model__kernels="hopper", model__width=64, precision="bf16")
     step = TrainStep(config, 2, Mesh(jax.devices("cpu")[:1], (DATA_AXIS,)))

@@ -6,13 +6,13 @@ import pytest
 
 from resnet_jax.config import Config, override
 from resnet_jax.models import inception
-from resnet_jax.models.build import build_model
 from resnet_jax.models.convnet import Block, dropout
 from resnet_jax.models.cost import model_cost
 from resnet_jax.models.fast_layers import FastLayers
+from resnet_jax.models.initializers import init_variables, variable_shapes
 from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.registry import build_model
 from resnet_jax.models.ssd import default_boxes
-from resnet_jax.models.weights import init_variables, variable_shapes
 from resnet_jax.networks import NETWORKS
 from tests.compare import assert_same_function, assert_trees_close
 from tests.models.in_order import copy_into, paired
@@ -60,7 +60,7 @@ def narrow_pair(name, dtype):
     """Our network at a sixteenth of its width, its variables, and the peer with them."""
     import torch
 
-    from resnet_jax.measure import torch_model
+    from resnet_jax.baselines import torch_model
 
     config, rng = config_of(name, 4), np.random.default_rng(0)
     model = build_model(config, 5, FAST).clone(dtype=dtype)

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from resnet_jax.config import Config, ModelConfig, override
-from resnet_jax.models.build import build_model
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.kernels import plan_kernels
+from resnet_jax.models.initializers import init_variables, variable_shapes
+from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.weights import init_variables, variable_shapes
+from resnet_jax.models.registry import build_model
 from resnet_jax.training.objective import cross_entropy
 from tests.compare import assert_trees_close
 from tests.models.torchvision_weights import as_torchvision, load_into, state_of
@@ -56,7 +56,7 @@ def test_initial_weights_have_torchvisions_distributions(torch):
     ids=["fast", "reference", "small-stem"],
 )
 def test_logits_gradients_and_statistics_match_torchvision(torch, layers, name, settings):
-    from resnet_jax.measure import torch_model
+    from resnet_jax.baselines import torch_model
 
     rng = np.random.default_rng(0)
     images, labels = rng.standard_normal((3, 45, 40, 3)), np.array([1, 4, 2])

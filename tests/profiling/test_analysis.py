@@ -5,14 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from resnet_jax.measure import hlo
+from resnet_jax.gpu.profile_metadata import read_facts
 from resnet_jax.models.cost import train_flops_per_image
-from resnet_jax.profiling import idle
+from resnet_jax.profiling import hlo, idle
 from resnet_jax.profiling.analysis import analyze
 from resnet_jax.profiling.comparison import compare
 from resnet_jax.profiling.intervals import union
 from resnet_jax.recipes import load_recipe
-from resnet_jax.runtime.facts import read_facts
 from tests.profiling.traces import event, steps, write_trace
 
 LOADER = ("user_annotation", "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__")

@@ -11,9 +11,9 @@ import pytest
 from jax.profiler import ProfileData
 
 from resnet_jax.errors import InputError
-from resnet_jax.measure.timeline import IMPOSSIBLE_TIME, UNREADABLE
 from resnet_jax.profiling import kinds
 from resnet_jax.profiling.analysis import analyze
+from resnet_jax.profiling.timeline import IMPOSSIBLE_TIME, UNREADABLE
 from tests.profiling.traces import GEMM, event, steps, write_export, write_trace
 
 START_US = 1e9

@@ -9,8 +9,8 @@ from selenium import webdriver
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.measure.timeline import Builder
-from resnet_jax.report.timeline import MOST_SPANS, timeline_figure
+from resnet_jax.profiling.timeline import Builder
+from resnet_jax.profiling.timeline_figure import MOST_SPANS, timeline_figure
 from tests.profiling.traces import steps, write_trace
 
 HOSTILE = "=1+$x^$<b>_<img src=x onerror=document.title=1><!--<script>"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from resnet_jax.cli import main
+from resnet_jax.commands import main
 from resnet_jax.config import override
 from tests.datasets import write
 from tests.profiling.traces import write_export

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import resnet_jax
+from resnet_jax.cluster.preemption import Stop
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted, RunError
-from resnet_jax.models.resnet import ARCHITECTURES
-from resnet_jax.runtime.stop import Stop
+from resnet_jax.models.fused_resnet import ARCHITECTURES
 from resnet_jax.sweep import image_loops, image_sweep, strategies
 from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.members import Member

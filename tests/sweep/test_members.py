@@ -8,12 +8,12 @@ from scipy.stats import chisquare
 
 from resnet_jax.config import override
 from resnet_jax.errors import InputError
-from resnet_jax.ops.shuffle import shuffled
 from resnet_jax.recipes import load_recipe
 from resnet_jax.sweep.members import Part, expand, program_of
-from resnet_jax.sweep.table_sweep import chunk_size
+from resnet_jax.tabular.data import find_rows
+from resnet_jax.tabular.shuffle import shuffled
+from resnet_jax.tabular.sweep import chunk_size
 from resnet_jax.training.selection import choose_rows
-from resnet_jax.training.table_data import find_rows
 
 MLP = load_recipe("mlp")
 

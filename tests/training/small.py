@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from resnet_jax.config import Config, override, settings
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.training.checkpoint import Checkpoints
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.history import Epoch
-from resnet_jax.training.step import TrainStep
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, "-m", "resnet_jax", "train"]

@@ -4,10 +4,10 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from resnet_jax.config import AugmentConfig
-from resnet_jax.ops.trivial_augment import BINS, OPERATIONS, trivial_augment
-from resnet_jax.runtime.devices import DATA_AXIS, data_mesh
+from resnet_jax.gpu.devices import DATA_AXIS, data_mesh
 from resnet_jax.training.augment import Augmented, augment
 from resnet_jax.training.objective import normalize_images
+from resnet_jax.training.trivial_augment import BINS, OPERATIONS, trivial_augment
 from tests.datasets import pixels
 
 IMAGES = np.stack([pixels(seed, 20, 20) for seed in range(6)])

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.orbax_files import WriterProcess
 from resnet_jax.training.record import RunRecord
-from resnet_jax.training.step import TrainStep
 from tests.datasets import snapshot, write
 from tests.training.small import history_of, small_config
 

@@ -7,13 +7,13 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from resnet_jax.config import OptimizerConfig
-from resnet_jax.ops import norm, pool
-from resnet_jax.ops.max_pool import Window, max_pool_reference
-from resnet_jax.runtime.devices import DATA_AXIS, data_mesh
-from resnet_jax.training.device_step import DeviceStep, Outcome
+from resnet_jax.gpu.devices import DATA_AXIS, data_mesh
+from resnet_jax.kernels import norm, pool
+from resnet_jax.kernels.max_pool import Window, max_pool_reference
 from resnet_jax.training.optimizer import Schedule, build_optimizer
+from resnet_jax.training.sharding import ParameterServer, Replicated
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.variables import ParameterServer, Replicated
+from resnet_jax.training.step import DeviceStep, Outcome
 from tests.compare import assert_trees_close
 
 RNG = np.random.default_rng(0)

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 
-from resnet_jax.ops.exchange import BUCKET_BYTES, buckets
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.gpu.devices import data_mesh
+from resnet_jax.kernels.exchange import BUCKET_BYTES, buckets
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.step import TrainStep
 from tests.training.small import ROOT, on_cpus, small_config
 
 pytestmark = pytest.mark.cpu
@@ -40,7 +40,7 @@ def error(found, expected):
 
 
 def compare_four_devices_with_one():
-    from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+    from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
 
     ARCHITECTURES["resnet50"] = (
         Bottleneck,
@@ -60,7 +60,7 @@ def test_four_devices_with_sync_norm_match_one():
 
 
 def test_accumulating_two_parts_matches_two_devices(monkeypatch):
-    from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock
+    from resnet_jax.models.fused_resnet import ARCHITECTURES, BasicBlock
 
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (BasicBlock, (1, 1, 1, 1)))
     in_parts = update(1, optimizer__accumulate=2, augment__mixup=1)

@@ -15,17 +15,17 @@ import resnet_jax
 from input_pipeline.layouts import open_dataset
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import InputError
-from resnet_jax.models.portable.file import write_weights
-from resnet_jax.models.portable.trained import Architecture
-from resnet_jax.runtime.devices import data_mesh
-from resnet_jax.training import finetune, image_tasks
+from resnet_jax.gpu.devices import data_mesh
+from resnet_jax.training import finetune, tasks
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.resizing import resize, size_in_epoch
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.step import TrainStep
 from resnet_jax.training.trained import load_trained
-from tests.benchmarks.conftest import card  # noqa: F401
-from tests.inference.conftest import random_weights
+from resnet_jax.weights.file import write_weights
+from resnet_jax.weights.pretrained import Architecture
+from tests.benchmark.conftest import card  # noqa: F401
 from tests.training.small import small_config
+from tests.weights.random_weights import random_weights
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_frozen_backbone_stays_while_the_head_learns_on_growing_images(
         jax.debug.callback(lambda: seen.append(size))
         return resize(images, size)
 
-    monkeypatch.setattr(image_tasks, "resize", watched)
+    monkeypatch.setattr(tasks, "resize", watched)
     resnet_jax.train(config)
     devices = len(seen) // 10
     assert seen == [8] * 5 * devices + [16] * 5 * devices

@@ -9,9 +9,9 @@ import pytest
 
 from input_pipeline.loader import Batch
 from resnet_jax.errors import RunError
-from resnet_jax.training import feed as feeding
+from resnet_jax.training import prefetch as feeding
 from resnet_jax.training.divergence import PATIENCE_STEPS, StepWatch
-from resnet_jax.training.feed import Feed
+from resnet_jax.training.prefetch import Feed
 from resnet_jax.training.state import StepReport
 
 

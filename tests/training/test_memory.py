@@ -14,17 +14,17 @@ from jaxlib import xla_client
 
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.measure import hlo
+from resnet_jax.gpu import allocator
+from resnet_jax.gpu.allocator import GIB
+from resnet_jax.gpu.compiler import compile_program
+from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.recompute import Recompute
-from resnet_jax.models.resnet import Bottleneck, Stage
-from resnet_jax.runtime import allocator
-from resnet_jax.runtime.allocator import GIB
-from resnet_jax.runtime.compiler import compile_program
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.models.fused_resnet import Bottleneck, Stage
+from resnet_jax.models.remat import Recompute
+from resnet_jax.profiling import hlo
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.memory import Fit, MemoryPlan, Need, choose_plan
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.step import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import small_config
 

@@ -5,10 +5,10 @@ import types
 import jax
 import numpy as np
 
+from resnet_jax.baselines.workload import Workload
 from resnet_jax.config import Config, override
-from resnet_jax.measure.timing import Method
-from resnet_jax.measure.workload import Workload
 from resnet_jax.models.ssd import Detections, default_boxes
+from resnet_jax.timing import Method
 from resnet_jax.training import multibox
 from tests.compare import assert_trees_close
 
@@ -29,7 +29,7 @@ def torchvision_loss(torch, logits, offsets, labels, boxes):
 
 
 def test_both_losses_and_their_gradients_match_torchvision(torch):
-    from resnet_jax.measure import torch_ssd
+    from resnet_jax.baselines import torch_ssd
 
     config, rng = override(Config(), {"model.name": "ssd300"}), np.random.default_rng(0)
     _, labels, boxes = Workload(config, 4, Method()).synthetic_batch(3)

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 import resnet_jax
+from resnet_jax.baselines.workload import Workload
 from resnet_jax.config import override
 from resnet_jax.errors import InputError
-from resnet_jax.measure.timing import Method
-from resnet_jax.measure.workload import Workload
+from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.models.convnet import dropout
 from resnet_jax.models.ssd import Detections, default_boxes
-from resnet_jax.runtime.devices import data_mesh
-from resnet_jax.training.image_tasks import Detection
+from resnet_jax.timing import Method
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.step import TrainStep
+from resnet_jax.training.tasks import Detection
 from tests.compare import assert_trees_close
 from tests.training.small import small_config, weights_of
 
@@ -104,7 +104,7 @@ def test_train_refuses_the_detector_before_it_writes(small_set, tmp_path):
 
 
 def test_the_detectors_loss_over_two_devices_is_the_peers_over_the_whole_batch(torch):
-    from resnet_jax.measure.torch_ssd import multibox_loss
+    from resnet_jax.baselines.torch_ssd import multibox_loss
 
     config = small_config(model__name="ssd300", data__image_size=300, batch_size=2)
     step, rng = TrainStep(config, 3, data_mesh(2, 2)), np.random.default_rng(0)

@@ -7,11 +7,11 @@ import pytest
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.models.portable.file import write_weights
-from resnet_jax.models.portable.trained import Architecture
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.recipes import load_recipe
-from tests.inference.conftest import random_weights
+from resnet_jax.weights.file import write_weights
+from resnet_jax.weights.pretrained import Architecture
+from tests.weights.random_weights import random_weights
 
 
 @pytest.mark.parametrize("name", ["imagenet", "imagenet_fast", "tiny_fast", "finetune"])

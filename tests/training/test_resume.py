@@ -10,12 +10,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import resnet_jax
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.layouts import open_dataset
-from resnet_jax.cli import main
+from resnet_jax.cluster.preemption import Stop
+from resnet_jax.commands import main
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted
-from resnet_jax.models.kernels import plan_kernels
-from resnet_jax.runtime.stop import Stop
-from resnet_jax.training.step import CompiledStep
+from resnet_jax.models.kernel_plan import plan_kernels
+from resnet_jax.training.compile import CompiledStep
 from tests.datasets import snapshot, write_class_folders
 from tests.training.small import assert_same_run, changes_of, rows_of
 
@@ -70,7 +70,7 @@ def test_a_run_that_is_stopped_anywhere_and_moved_ends_with_the_same_bits(
     # Go on as a small step on a GPU does: from the middle of a window, at fixed addresses. That is
     # another program, which may round otherwise; one wrong batch would move a loss far more.
     plan = dataclasses.replace(plan_kernels(config, "cpu", 2), launch_bound=True, window=4, lead=2)
-    monkeypatch.setattr("resnet_jax.training.step.plan_kernels", lambda *_: plan)
+    monkeypatch.setattr("resnet_jax.training.compile.plan_kernels", lambda *_: plan)
     history = resnet_jax.train(override(config, {"workdir": str(windowed)})).history
     expected = [float(row["train_loss"]) for row in rows_of(workdir)]
     assert [row.train_loss for row in history[:2]] == pytest.approx(expected[:2], rel=2e-3)

@@ -12,9 +12,9 @@ import resnet_jax
 from resnet_jax.config import EarlyStoppingConfig, override
 from resnet_jax.errors import RunError
 from resnet_jax.training import display
-from resnet_jax.training.evaluation import Scores
+from resnet_jax.training.compile import TrainStep
+from resnet_jax.training.evaluate import Scores
 from resnet_jax.training.history import should_stop_early
-from resnet_jax.training.step import TrainStep
 from tests.datasets import snapshot
 from tests.models.torchvision_weights import load_into
 from tests.training.small import history_of, rows_of, weights_of
@@ -43,7 +43,7 @@ def test_the_trace_marks_each_phase(finished):
 
 
 def test_validation_equals_pytorchs_on_every_image_once(finished, small_set, torch):
-    from resnet_jax.measure import torch_model
+    from resnet_jax.baselines import torch_model
 
     config, result, folder = finished
     state, model = weights_of(config, folder / "run"), torch_model.build_model(config.model, 3)

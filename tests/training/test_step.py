@@ -3,11 +3,11 @@ import numpy as np
 import optax
 import pytest
 
-from resnet_jax.runtime.devices import data_mesh
+from resnet_jax.gpu.devices import data_mesh
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.objective import label_rank
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.state import LossScale
-from resnet_jax.training.step import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.models.torchvision_weights import as_torchvision, load_into, state_of
 from tests.training.small import small_config
@@ -60,7 +60,7 @@ def batches_for(config, count):
 )
 def test_steps_match_the_pytorch_peer(torch, changes):
     """The same weights and statistics: so the benchmark's two sides do the same mathematics."""
-    from resnet_jax.measure import torch_model
+    from resnet_jax.baselines import torch_model
 
     config = small_config(
         precision="fp32", data__image_size=40, optimizer__weight_decay=0.5, **changes
@@ -88,7 +88,7 @@ def test_steps_match_the_pytorch_peer(torch, changes):
 
 
 def test_mixup_trains_on_the_soft_target_of_the_mixed_images(torch):
-    from resnet_jax.measure import torch_model
+    from resnet_jax.baselines import torch_model
 
     config = small_config(precision="fp32", data__image_size=40, augment__mixup=2.0)
     stepper, ((images, labels),) = Stepper(config), batches_for(config, 1)

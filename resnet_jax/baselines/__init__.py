@@ -1,0 +1,1 @@
+"""What we are timed against: the same work in PyTorch."""

@@ -1,0 +1,56 @@
+"""torchvision's `ImageFolder` and `DataLoader`, making the same batches at its best settings."""
+
+import warnings
+from typing import Any
+
+import torch
+import torchvision
+from torchvision import transforms
+
+from input_pipeline.resources import usable_cpus
+from resnet_jax.benchmark.input_rate import InputRate, time_batches
+from resnet_jax.config import Config, DataConfig
+from resnet_jax.timing import Method, Timing
+
+
+def build_transform(data: DataConfig) -> Any:
+    """It ends at uint8, as ours does: normalising on the host would only slow the peer down."""
+    size = data.image_size
+    steps = [transforms.RandomResizedCrop(size)]
+    if data.crop != "resized":
+        steps = [transforms.Resize(size), transforms.CenterCrop(size)]
+    if data.crop == "pad":
+        steps.append(transforms.RandomCrop(size, data.padding))
+    if data.flip:
+        steps.append(transforms.RandomHorizontalFlip())
+    return transforms.Compose([*steps, transforms.PILToTensor()])
+
+
+def measure(config: Config, method: Method, folder: str) -> InputRate:
+    """Try each worker count for a round, and then time the best."""
+    dataset = torchvision.datasets.ImageFolder(
+        folder, build_transform(config.data), allow_empty=True
+    )
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+    def time_with(workers: int, method: Method) -> Timing:
+        # One endless epoch, so that the workers never stop and start again.
+        sampler = torch.utils.data.RandomSampler(dataset, num_samples=2**40)
+        loader = torch.utils.data.DataLoader(
+            dataset, config.batch_size, sampler=sampler, num_workers=workers
+        )
+        return time_batches(iter(loader), workers, method)
+
+    cores = usable_cpus()
+    counts = sorted({0, cores - 1, cores, cores + (cores + 1) // 2, 2 * cores})
+    tried = {n: time_with(n, Method(1, method.steps)).median_ms for n in counts}
+    best = min(tried, key=tried.__getitem__)
+    return InputRate.of(
+        "torch-dataloader",
+        time_with(best, method),
+        config.batch_size,
+        best,
+        torch=torch.__version__,
+        images_per_second_by_workers={n: 1000 * config.batch_size / ms for n, ms in tried.items()},
+    )

@@ -1,0 +1,70 @@
+"""The work that every implementation is given."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError
+from resnet_jax.networks import BOXES_PER_IMAGE, NETWORKS
+from resnet_jax.timing import Method
+
+OURS = "resnet-jax"
+FLAX = "flax"
+TORCH_MODES = ("eager", "compile", "reduce-overhead", "cuda-graph", "max-autotune")
+DEFAULT_TORCH_MODES = TORCH_MODES[:4]  # max-autotune compiles for many minutes
+CPU_TORCH_MODES = TORCH_MODES[:2]
+
+RATE = 1e-3
+"""The learning rate while timing: low enough for every recipe to stay finite with no warm-up."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    num_classes: int
+    method: Method
+    max_devices: int | None = None
+
+    def synthetic_batch(self, rows: int | None = None) -> tuple[np.ndarray, ...]:
+        """Random uint8 images and labels. A card multiplies zeros faster than real data.
+
+        For a detector, each image has a list of labels, and a third array has their boxes.
+        """
+        rng = np.random.default_rng(self.config.seed)
+        batch, size = rows or self.config.batch_size, self.config.data.image_size
+        images = rng.integers(0, 256, (batch, size, size, 3), np.uint8)
+        if not NETWORKS[self.config.model.name].detects:
+            return images, rng.integers(0, self.num_classes, batch, np.int32)
+        places = (batch, BOXES_PER_IMAGE)
+        labels = rng.integers(1, self.num_classes, places, np.int32)
+        labels[np.arange(BOXES_PER_IMAGE) > rng.integers(0, BOXES_PER_IMAGE, (batch, 1))] = 0
+        sides = size * rng.uniform(0.05, 0.8, (*places, 2))
+        corners = rng.uniform(0, size - sides)
+        return images, labels, np.concatenate([corners, corners + sides], -1).astype(np.float32)
+
+
+def classes_of(config: Config) -> int:
+    """Of synthetic data."""
+    return config.model.num_classes or config.data.synthetic_classes
+
+
+def require_torch(config: Config | None = None) -> None:
+    """That the peer is installed and, given a config, can do the same train step."""
+    if config and config.optimizer.accumulate > 1:
+        raise InputError("The PyTorch peer takes a batch whole. Leave optimizer.accumulate at 1.")
+    if config and (config.model.freeze_backbone or config.train_size != config.data.image_size):
+        raise InputError(
+            "The PyTorch peer trains every layer, on images as they come. Set "
+            "model.freeze_backbone=false and resizing.end=0, with the size in data.image_size."
+        )
+    if config and config.model.name == "inception4" and not importlib.util.find_spec("timm"):
+        raise InputError(
+            "PyTorch's Inception v4 is timm's: make install EXTRAS=torch, or pip install timm."
+        )
+    if not all(importlib.util.find_spec(name) for name in ("torch", "torchvision")):
+        raise InputError(
+            "--against torch needs the torch extra: make install EXTRAS=torch, "
+            "or pip install torch torchvision."
+        )

@@ -1,0 +1,185 @@
+"""`resnet-jax bench ...`."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from resnet_jax import cli
+from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, TORCH_MODES, Workload, classes_of
+from resnet_jax.benchmark import forward as inference
+from resnet_jax.benchmark import suite_command as suite
+from resnet_jax.benchmark.infer import bench_infer
+from resnet_jax.benchmark.infer_page import infer_document
+from resnet_jax.benchmark.keeping import RecordFile, signals_interrupt
+from resnet_jax.benchmark.page import print_input_benchmark, print_train_benchmark
+from resnet_jax.benchmark.scan import LARGEST_BATCH, bench_scan
+from resnet_jax.benchmark.suite_page import scan_document
+from resnet_jax.benchmark.train import bench_train
+from resnet_jax.config import Config
+from resnet_jax.errors import Interrupted
+from resnet_jax.report.terminal import print_document
+from resnet_jax.storage import paths
+from resnet_jax.storage.outputs import Guard
+from resnet_jax.timing import Method
+
+_USUAL_STEPS = "20, or enough for half a second"
+_NOTHING_YET = "Nothing had been measured yet."
+_WORKDIR = "the record goes to DIR-bench (default: checkpoints/<recipe>)"
+_DATA = "a data set's folder, read only for its class count"
+
+log = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> None:
+    kinds = cli.add_group(commands, "bench", "Measure speed, beside PyTorch and stock Flax.")
+
+    summary = "Time the trainer's own step, on synthetic data of the recipe's shapes."
+    parser = cli.add_command(kinds, "train", run_train, summary)
+    cli.add_config_arguments(parser, data=_DATA, workdir=_WORKDIR)
+    _add_shared_arguments(parser, ("torch", "flax"), _USUAL_STEPS)
+    _add_choice(parser, "--torch-modes", TORCH_MODES, DEFAULT_TORCH_MODES)
+    parser.add_argument(
+        "--batch-sizes",
+        nargs="*",
+        type=_sizes,
+        metavar="N,N",
+        help="scan these, or else double the batch, until memory runs out",
+    )
+
+    summary = "Time inference by batch size, for each back end, with the norms folded."
+    parser = cli.add_command(kinds, "infer", run_infer, summary)
+    cli.add_config_arguments(parser, data=_DATA, workdir=_WORKDIR)
+    _add_shared_arguments(parser, ("torch", "flax"), _USUAL_STEPS)
+    _add_choice(parser, "--torch-modes", inference.TORCH_MODES, inference.DEFAULT_TORCH_MODES)
+    _add_choice(parser, "--back-ends", tuple(inference.BACK_ENDS), tuple(inference.BACK_ENDS))
+    parser.add_argument(
+        "--batch-sizes",
+        nargs="+",
+        type=_sizes,
+        default=[],
+        metavar="N,N",
+        help="to time (default: --batch-size if given, or else 1,8,256, and on a CPU 1,8)",
+    )
+
+    summary = "Time the training of seven networks, and write a summary to post."
+    parser = cli.add_command(kinds, "suite", suite.run, summary)
+    suite.add_arguments(parser)
+    _add_shared_arguments(parser, ("torch", "flax"), _USUAL_STEPS)
+    _add_choice(parser, "--torch-modes", TORCH_MODES, DEFAULT_TORCH_MODES)
+
+    parser = cli.add_command(kinds, "input", run_input, "Time the loader alone.")
+    cli.add_config_arguments(parser, workdir=_WORKDIR)
+    _add_shared_arguments(parser, ("torch",), "enough for two seconds")
+    parser.add_argument(
+        "--originals", metavar="DIR", help="the image files for PyTorch, when --data is packed"
+    )
+
+
+def _add_shared_arguments(
+    parser: argparse.ArgumentParser, peers: tuple[str, ...], default_steps: str
+) -> None:
+    parser.add_argument(
+        "--against",
+        type=cli.list_of(("torch", "flax")),
+        default=[],
+        metavar=",".join(peers),
+        help="also time these peers, each in its own process",
+    )
+    count: dict[str, Any] = {"type": cli.positive, "metavar": "N"}
+    parser.add_argument("--rounds", default=5, help="timed rounds (default: 5)", **count)
+    parser.add_argument("--steps", help=f"batches a round (default: {default_steps})", **count)
+
+
+def _add_choice(
+    parser: argparse.ArgumentParser, flag: str, choices: Sequence[str], default: Sequence[str]
+) -> None:
+    usual = "all" if default == choices else ",".join(default)
+    parser.add_argument(
+        flag,
+        type=cli.list_of(choices),
+        default=default,
+        metavar="NAMES",
+        help=f"some of {', '.join(choices)} (default: {usual})",
+    )
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = [cli.positive(size.strip()) for size in text.split(",")]
+    if max(sizes) > LARGEST_BATCH:
+        raise argparse.ArgumentTypeError(f"{max(sizes):,} is above the limit of {LARGEST_BATCH:,}")
+    return sizes
+
+
+def run_input(args: argparse.Namespace) -> int:
+    config = cli.read_config(args)
+    file = _record_file(config)
+    if "flax" in args.against:
+        log.info("Flax has no loader of its own to time.")
+    from resnet_jax.benchmark.input import bench_input
+
+    method, torch = Method(args.rounds, args.steps), "torch" in args.against
+    record = bench_input(config, method, against_torch=torch, originals=args.originals)
+    print_input_benchmark(record, cli.console(stderr=args.json))
+    file.publish(record, as_json=args.json)
+    return 0
+
+
+def run_train(args: argparse.Namespace) -> int:
+    if args.batch_sizes is not None:
+        return _run_scan(args)
+    workload, file = _read_workload(args)
+    with signals_interrupt(_NOTHING_YET):
+        record = bench_train(workload, args.against, args.torch_modes, file.save)
+    print_train_benchmark(record, cli.console(stderr=args.json))
+    file.publish(record, as_json=args.json)
+    return Interrupted.exit_status if record.not_measured else int(bool(record.failed))
+
+
+def _run_scan(args: argparse.Namespace) -> int:
+    workload, file = _read_workload(args)
+    with signals_interrupt(_NOTHING_YET):
+        scan = bench_scan(workload, _batch_sizes(args), args.against, args.torch_modes, file.save)
+    print_document(scan_document(scan), cli.console(stderr=args.json), whole=True)
+    file.publish(scan, as_json=args.json)
+    return Interrupted.exit_status if scan.not_measured else _status(scan.results)
+
+
+def run_infer(args: argparse.Namespace) -> int:
+    workload, file = _read_workload(args)
+    given = [workload.config.batch_size] * ("batch_size" in cli.changes(args))
+    sizes, peers = _batch_sizes(args) or given, (args.against, args.torch_modes)
+    with signals_interrupt(_NOTHING_YET):
+        record = bench_infer(workload, sizes, args.back_ends, *peers, file.save)
+    print_document(infer_document(record), cli.console(stderr=args.json), whole=True)
+    file.publish(record, as_json=args.json)
+    return Interrupted.exit_status if record.not_measured else _status(record.results)
+
+
+def _read_workload(args: argparse.Namespace) -> tuple[Workload, RecordFile]:
+    config = cli.read_measured_config(args)
+    file, num_classes = _record_file(config), classes_of(config)
+    if "data.path" in cli.changes(args):
+        from resnet_jax.training.data import find_dataset
+
+        num_classes = len(find_dataset(config).classes)
+    return Workload(config, num_classes, Method(args.rounds, args.steps)), file
+
+
+def _batch_sizes(args: argparse.Namespace) -> list[int]:
+    return sorted({size for sizes in args.batch_sizes for size in sizes})
+
+
+def _status(results: Sequence[Any]) -> int:
+    """Running out of memory is a finding, unless nothing else was found."""
+    endings = {result.status for result in results}
+    return int("failed" in endings or "ok" not in endings)
+
+
+def _record_file(config: Config) -> RecordFile:
+    """Beside the run's work folder, which a benchmark never touches."""
+    folder = Path(f"{paths.work_folder(config)}-bench")
+    data = [cli.user_path(config.data.path)] if config.data.path else []
+    Guard(sealed=data).check_folder(folder, "--workdir")
+    return RecordFile(folder)

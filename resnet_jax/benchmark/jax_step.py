@@ -1,0 +1,64 @@
+"""Time the trainer's own step. With `model.kernels=reference` it is the stock Flax peer."""
+
+import time
+
+import jax
+import numpy as np
+
+from resnet_jax.baselines.workload import RATE, Workload
+from resnet_jax.gpu import allocator, devices
+from resnet_jax.gpu.compiler import enable_compile_cache
+from resnet_jax.gpu.machine import Machine, describe_machine
+from resnet_jax.gpu.power import PowerMeter
+from resnet_jax.gpu.sensors import open_sensors
+from resnet_jax.timing import Measurement, time_steps
+from resnet_jax.training.compile import TrainStep
+from resnet_jax.training.optimizer import Schedule
+
+
+def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machine]:
+    config = workload.config
+    mesh = allocator.limited_mesh(config, workload.max_devices)
+    enable_compile_cache()
+    step = TrainStep(config, workload.num_classes, mesh)
+    with devices.memory_advice(config):
+        state = step.load(step.initial_state())
+        schedule = devices.put(Schedule.constant(RATE), step.replicated)
+        start, stop = devices.own_rows(mesh, config.batch_size)
+        window = [np.stack([x] * step.plan.window) for x in workload.synthetic_batch(stop - start)]
+
+        began = time.perf_counter()
+        compiled = step.compile(state)
+        compiled.show(*devices.put(window, step.window_sharding))
+        state = jax.block_until_ready(compiled(state, schedule))
+        compile_seconds = time.perf_counter() - began
+
+        def run() -> None:
+            nonlocal state
+            state = compiled(state, schedule)
+
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        cards = [open_sensors(device).readers for device in mesh.local_devices]
+        with PowerMeter(cards) as power:
+            timing = time_steps(
+                run, lambda: jax.block_until_ready(state), workload.method, on_cpu=on_cpu
+            )
+    measurement = Measurement.of(
+        implementation,
+        timing,
+        config.batch_size,
+        compile_seconds=compile_seconds,
+        peak_memory_bytes=devices.peak_memory_bytes(mesh),
+        parameters=step.parameter_count,
+        final_loss=float(state.latest.loss),
+        watts=power.watts,
+        details={
+            "kernels": str(step.plan),
+            "memory_plan": str(compiled.fit.plan),
+            "memory_needed_bytes": compiled.fit.needed_bytes,
+            "memory_limit_bytes": compiled.fit.limit_bytes,
+            **({"left_to_xla": step.plan.hopper.left_to_xla()} if step.plan.hopper else {}),
+            "effective_precision": devices.effective_precision(config.precision, mesh),
+        },
+    )
+    return measurement, describe_machine(mesh)

@@ -1,0 +1,196 @@
+"""`bench suite`: the seven networks, in every precision, on one device and on all."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from resnet_jax.baselines.workload import OURS, Workload, classes_of, require_torch
+from resnet_jax.benchmark import conditions
+from resnet_jax.benchmark.cases import Case, Result, implementations, run_case
+from resnet_jax.benchmark.isolated import describe_alone
+from resnet_jax.config import Config, check, override, settings
+from resnet_jax.errors import InputError
+from resnet_jax.timing import Method
+
+BATCH_SIZES = {
+    "resnet50": 256,
+    "resnet152": 128,
+    "inception3": 128,
+    "inception4": 128,
+    "vgg16": 128,
+    "alexnet": 512,
+    "ssd300": 64,
+}
+"""For each device. They are the same on every card, so that cards can be compared."""
+CPU_BATCH_SIZE = 2
+PRECISIONS = ("bf16", "fp16", "tf32", "fp32")
+DEVICES = ("one", "all")
+VARIABLES = ("replicated", "parameter_server")
+
+_OWN_FLAGS = {
+    "model.name": "--models",
+    "precision": "--precisions",
+    "batch_size": "--batch-size",
+    "variables": "--variables",
+    "workdir": "--out",
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Selection:
+    models: Sequence[str] = tuple(BATCH_SIZES)
+    precisions: Sequence[str] | None = None
+    """By default all, and on a CPU fp32."""
+    devices: Sequence[str] = DEVICES
+    variables: Sequence[str] = VARIABLES
+    against: Sequence[str] = ()
+    torch_modes: Sequence[str] = ()
+    batch_size: int | None = None
+    changes: dict[str, str] = field(default_factory=dict)
+    method: Method = Method()
+    again: bool = False
+    """Also measure the cases that are done."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A `ModelCost`, which cannot be imported without JAX."""
+
+    image_size: int
+    parameters: int
+    parameter_bytes: int
+    feature_bytes: int
+    forward_flops: float
+    train_flops: float
+
+
+@dataclass(frozen=True)
+class Suite:
+    date: str
+    machine: dict[str, Any]
+    settings: dict[str, Any]
+    """Those that `--set` changed."""
+    models: dict[str, Model]
+    results: list[Result]
+    benchmark: str = "suite"
+    format_version: int = conditions.FORMAT_VERSION
+    not_measured: list[str] = field(default_factory=list)
+    """The cases that any run in this folder selected, and that have no result yet."""
+
+
+def check_selection(selection: Selection) -> None:
+    for key in selection.changes.keys() & _OWN_FLAGS.keys():
+        raise InputError(f"The suite sets {key} for each case. Use {_OWN_FLAGS[key]}.")
+    if "data.path" in selection.changes:
+        raise InputError("The suite makes its own data. Leave data.path out.")
+    for model in selection.models:
+        config = _config(selection, {"model.name": model, "batch_size": selection.batch_size or 1})
+        check(config)
+        if "torch" in selection.against:
+            require_torch(config)
+    if selection.against and "one" not in selection.devices:
+        raise InputError("The peers run on one device. Use --devices one,all.")
+
+
+def bench_suite(
+    selection: Selection, earlier: Suite | None, save: Callable[[Suite], None]
+) -> tuple[Suite, list[Result]]:
+    """Add the selected cases to `earlier`, and `save` after each. Also returns their results.
+
+    A case that is done or out of memory is kept, and one that failed is tried again.
+    """
+    known = earlier.models if earlier else {}
+    log.info("Looking at the machine and the models...")
+    new = [model for model in selection.models if model not in known]
+    machine, costs = describe_alone(_config(selection, {}), new, _changed(selection))
+    models = known | {name: Model(**cost) for name, cost in costs.items()}
+    suite = Suite(conditions.now(), machine, _changed(selection), models, [])
+    if earlier:
+        _require_alike(earlier, suite)
+    done = {result.case: result for result in earlier.results} if earlier else {}
+    cases = _cases(selection, machine, models)
+    selected = dict.fromkeys([*(earlier.not_measured if earlier else ()), *map(str, cases)])
+
+    def so_far() -> Suite:
+        results, names = with_scaling(list(done.values())), set(map(str, done))
+        missing = [name for name in selected if name not in names]
+        return dataclasses.replace(suite, results=results, not_measured=missing)
+
+    due = [c for c in cases if selection.again or c not in done or done[c].status == "failed"]
+    if len(due) < len(cases):
+        log.info(f"{len(cases) - len(due)} of the {len(cases)} cases are done already.")
+    for number, case in enumerate(due, start=1):
+        log.info(f"[{number}/{len(due)}] {case}")
+        own = {"model.name": case.model, "precision": case.precision, "variables": case.variables}
+        config = _config(selection, own | {"batch_size": case.batch_size})
+        workload = Workload(config, classes_of(config), selection.method, case.devices)
+        done[case] = run_case(case, workload, machine, models[case.model].parameters)
+        save(so_far())
+    if earlier and not due:
+        save(earlier)  # its tables may be missing
+        return earlier, [done[case] for case in cases]
+    return so_far(), [done[case] for case in cases]
+
+
+def with_scaling(results: list[Result]) -> list[Result]:
+    rates = {result.case: result.images_per_second for result in results}
+
+    def efficiency(result: Result) -> float | None:
+        each = result.batch_size // result.devices
+        alone = dataclasses.replace(result.case, batch_size=each, devices=1, variables=VARIABLES[0])
+        if result.devices == 1 or not (one := rates.get(alone)) or not result.images_per_second:
+            return None
+        return result.images_per_second / (result.devices * one)
+
+    return [dataclasses.replace(r, scaling_efficiency=efficiency(r)) for r in results]
+
+
+def _config(selection: Selection, own: dict[str, Any]) -> Config:
+    """The plan is plain: `auto` would rescue a case that does not fit, by doing other work."""
+    return override(Config(), {"memory.plan": "plain"} | own | selection.changes)
+
+
+def _changed(selection: Selection) -> dict[str, Any]:
+    """With their types, so that two ways to write a value are the same."""
+    parsed = settings(_config(selection, {}))
+    return {key: parsed[key] for key in sorted(selection.changes)}
+
+
+def _cases(selection: Selection, machine: dict[str, Any], models: dict[str, Model]) -> list[Case]:
+    on_cpu, count = machine["device"] == "cpu", machine["devices"]
+    names = implementations(selection.against, selection.torch_modes, on_cpu=on_cpu)
+    runs = [(name, 1, VARIABLES[0]) for name in names if "one" in selection.devices or count == 1]
+    if "all" in selection.devices and count > 1:
+        runs += [(OURS, count, variables) for variables in selection.variables]
+    precisions = selection.precisions or (("fp32",) if on_cpu else PRECISIONS)
+    cases = []
+    for precision, model, (name, devices, held) in itertools.product(
+        precisions, selection.models, runs
+    ):
+        each = selection.batch_size or (CPU_BATCH_SIZE if on_cpu else BATCH_SIZES[model])
+        size = models[model].image_size
+        cases.append(Case(name, model, size, precision, each * devices, devices, held))
+    return cases
+
+
+def _require_alike(earlier: Suite, now: Suite) -> None:
+    """One record has one set of conditions."""
+
+    def facts(suite: Suite) -> dict[str, Any]:
+        machine = {key: value for key, value in suite.machine.items() if key != "kernel"}
+        versions = machine.pop("versions", None)
+        return machine | (versions if isinstance(versions, dict) else {}) | suite.settings
+
+    before, after = facts(earlier), facts(now)
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            was, is_now = (side.get(key, "not set") for side in (before, after))
+            raise InputError(
+                f"The suite in this folder was measured with {key} {was}, and now it is {is_now}. "
+                "Give another --out, and put the two side by side with resnet-jax compare."
+            )

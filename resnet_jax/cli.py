@@ -1,0 +1,302 @@
+"""What the commands share: their flags, and how they put out a result.
+
+Messages go to standard error. Standard output holds a command's result and nothing else.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from resnet_jax.config import Config, check, override
+from resnet_jax.console import LossyStream, PlainConsole, discard
+from resnet_jax.errors import InputError, RunError
+from resnet_jax.networks import takes_tables
+from resnet_jax.recipes import load_recipe, recipe_names
+from resnet_jax.report import recognise
+from resnet_jax.report.document import Document
+from resnet_jax.report.terminal import print_document
+from resnet_jax.storage import outputs
+from resnet_jax.text import printable
+
+_FLAGS = {
+    "--data": ("data.path", "DIR", "the data set's folder"),
+    "--target": ("data.target", "COLUMN", "the column of a table to predict"),
+    "--workdir": ("workdir", "DIR", "the run's folder (default: checkpoints/<recipe>)"),
+    "--batch-size": ("batch_size", "N", "images a step, over all devices"),
+    "--epochs": ("epochs", "N", "passes over the training set"),
+    "--lr": ("optimizer.lr", "X", "the peak learning rate"),
+}
+
+
+def add_group(commands: Any, name: str, summary: str) -> Any:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    return parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+
+def add_command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], int], summary: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_config_arguments(
+    parser: argparse.ArgumentParser, *, tables: bool = False, **helps: str
+) -> None:
+    """`helps` describes the flags that mean something else here than to `train`: `workdir=...`."""
+    recipes = f"a recipe's file, or one of: {', '.join(recipe_names())}"
+    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=recipes)
+    for flag, (key, metavar, text) in _FLAGS.items():
+        if tables and flag == "--data":
+            metavar, text = "DIR_OR_TABLE", f"{text}, or a CSV, TSV, parquet or .npz file"
+        if tables or flag != "--target":
+            parser.add_argument(flag, dest=key, metavar=metavar, help=helps.get(flag[2:], text))
+    add_set_argument(parser)
+
+
+def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace an output file that is not a report of ours; never an input",
+    )
+
+
+def user_path(text: str) -> Path:
+    """The shell leaves the `~` in `--flag=~/name`."""
+    return Path(os.path.expanduser(text))
+
+
+def add_restart_arguments(parser: argparse.ArgumentParser) -> None:
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument(
+        "--accept-changes",
+        action="store_true",
+        help="continue the work folder's run although its settings or data differ, and log that",
+    )
+    existing.add_argument(
+        "--fresh", action="store_true", help="start again, and move the old run to earlier/<n>"
+    )
+
+
+def add_set_argument(
+    parser: argparse.ArgumentParser, example: str = "precision=bf16 or model.name=resnet18"
+) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help=f"any setting, such as {example}; may be repeated",
+    )
+
+
+def changes(args: argparse.Namespace) -> dict[str, str]:
+    """The settings given on the command line. A flag wins over `--set`."""
+    found = {}
+    for item in args.set:
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, such as seed=1, but got {item!r}.")
+        found[key.strip()] = value
+    flags = {key: getattr(args, key, None) for key, _, _ in _FLAGS.values()}
+    return found | {key: value for key, value in flags.items() if value is not None}
+
+
+def read_config(args: argparse.Namespace, *, tables: bool = False) -> Config:
+    config = override(load_recipe(args.config), changes(args))
+    check(config)
+    if takes_tables(config.model.name) and not tables:
+        raise InputError("This command is for images. mlp works with train, sweep and profile.")
+    data = config.data.path or ""
+    is_table = data.lower().endswith((".csv", ".tsv", ".npz")) and os.path.isfile(data)
+    if is_table and tables and not takes_tables(config.model.name):
+        raise InputError(
+            f"{data} is a table, but {config.model.name} takes a folder of images. For a table, "
+            "give --config mlp --target COLUMN."
+        )
+    return config
+
+
+def read_measured_config(args: argparse.Namespace, *, tables: bool = False) -> Config:
+    """For timing a step: `model.weights` decides the network, as it does for `train`."""
+    config = read_config(args, tables=tables)
+    if not config.model.weights or takes_tables(config.model.name):
+        return config
+    from resnet_jax.training.finetune import as_trained
+
+    return as_trained(config)
+
+
+def list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    """An argument type for a comma-separated choice."""
+
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+        if unknown := [name for name in names if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return names
+
+    return parse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return PlainConsole(stderr=stderr)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+@contextlib.contextmanager
+def delivered() -> Iterator[None]:
+    """Around a command. If standard output is full, the command's files are still written."""
+    stream: Any = LossyStream(sys.stdout, needs_reader=True)
+    try:
+        with contextlib.redirect_stdout(stream):
+            yield
+    finally:
+        stream.flush()
+        if stream.error:
+            discard(stream)
+    if stream.error:
+        raise RunError(
+            f"Cannot write the result to standard output: {stream.error.strerror}. Make room, or "
+            "send it elsewhere, and run the same command again."
+        )
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, or else ten lines for a long job. Call the result for each item."""
+    errors = console(stderr=True)
+    columns = (TextColumn(title), BarColumn(None), MofNCompleteColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=errors, transient=True, refresh_per_second=4)
+    task, done = bar.add_task("", total=total), 0
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        if done % 64 == 0:
+            bar.update(task, completed=done)
+        if not errors.is_terminal and total >= 10_000 and done % (total // 10) == 0:
+            errors.print(f"{title} {done:,}/{total:,}")
+
+    with bar if errors.is_terminal else contextlib.nullcontext():
+        yield advance
+
+
+def to_json(record: Any) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [clean(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    fields = record if isinstance(record, dict) else dataclasses.asdict(record)
+    return json.dumps(clean(fields), indent=2)
+
+
+def fail(message: str, status: int, *, as_json: bool) -> int:
+    console(stderr=True).print(f"resnet-jax: {message}", style="bold red", soft_wrap=True)
+    if as_json:
+        print(to_json({"error": message, "exit_status": status}))
+    return status
+
+
+log = logging.getLogger(__name__)
+
+
+def add_document_arguments(parser: argparse.ArgumentParser) -> None:
+    path = user_path
+    parser.add_argument("--html", type=path, metavar="FILE", help="write a page that works offline")
+    parser.add_argument(
+        "--export", type=path, metavar="DIR", help="write each figure, and each table as CSV"
+    )
+    parser.add_argument(
+        "--figure-format", choices=("svg", "pdf"), default="svg", help="for --export (default: svg)"
+    )
+    add_overwrite_argument(parser)
+
+
+def check_documents(
+    args: argparse.Namespace,
+    inputs: Sequence[Path] = (),
+    *,
+    sealed: Sequence[Path] = (),
+    tables: Sequence[str] = (),
+    figures: Sequence[str] = (),
+) -> None:
+    """Before the work, so that a slip costs nothing. Leaves `args.guard` for later outputs.
+
+    `tables` and `figures` are the keys of those that the document is known to get.
+    """
+    flags = vars(args)
+    read = [Path(flags[name]) for name in ("config", "ceilings") if flags.get(name)]
+    data = [user_path(path)] if (path := flags.get("data.path")) else []
+    folders = filter(Path.is_dir, data)
+    args.guard = outputs.Guard(args.overwrite, [*inputs, *read, *data], [*sealed, *folders])
+    named = [flags[name] for name in ("html", "export", "markdown", "out") if flags.get(name)]
+    if len({path.resolve() for path in named}) < len(named):
+        raise InputError("Two outputs have the same name. Give each its own.")
+    if args.html:
+        args.guard.check(args.html, "--html", recognise.is_page)
+    if args.export:
+        args.guard.check_folder(args.export, "--export")
+        names = [f"{key}.csv" for key in tables]
+        names += [f"{key}.{args.figure_format}" for key in figures]
+        _check_export(args, dict.fromkeys(names, b""))
+
+
+def _check_export(args: argparse.Namespace, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        is_report = recognise.table_like(data) if name.endswith(".csv") else recognise.is_figure
+        args.guard.check(args.export / name, "--export", is_report)
+
+
+def write_file(path: Path, text: str, what: str) -> None:
+    outputs.write(path, text.encode())
+    log.info(f"{what} is {path}")
+
+
+def publish(document: Document, args: argparse.Namespace, *, whole: bool = False) -> None:
+    """Follows `check`. No file is written unless all may be."""
+    print_document(document, console(stderr=args.json), whole=whole)
+    if args.export:
+        from resnet_jax.report.export import render_files
+
+        _check_export(args, files := render_files(document, args.figure_format))
+    if args.html:
+        from resnet_jax.report.page import render_page
+
+        args.guard.check(args.html, "--html", recognise.is_page)  # hours may have passed
+        write_file(args.html, render_page(document), "The page")
+    if args.export:
+        for name, data in files.items():
+            outputs.write(args.export / name, data)
+        log.info(f"The figures and tables are in {args.export}")

@@ -1,0 +1,1 @@
+"""The devices: their memory, compiler, sensors and data sheets."""

@@ -1,0 +1,108 @@
+"""The conditions that a measurement carries. No user or host names: records get posted."""
+
+import contextlib
+import importlib.metadata
+import platform
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from input_pipeline.resources import usable_cpus
+from resnet_jax.gpu.devices import is_cuda
+from resnet_jax.gpu.libraries import gpu_libraries
+from resnet_jax.gpu.sensors import open_sensors
+
+_PACKAGES = ("resnet-jax", "jax", "jaxlib", "flax", "optax")
+_INPUT_PACKAGES = ("resnet-jax", "grain", "pillow", "simplejpeg", "cykooz-resizer")
+_CUDA_PACKAGES = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    devices: int
+    cpu: str
+    cores: int
+    versions: dict[str, str]
+    commit: str | None
+    """Of the checkout that ran, if it was one; `-dirty` marks uncommitted changes."""
+    driver: str | None = None
+    power_limit_w: float | None = None
+    """The lowest among this process's cards."""
+    distribution: str | None = None
+    kernel: str | None = None
+    toolkit: str | None = None
+    """Such as `CUDA 13.0` or `ROCm 7.0.2`."""
+    cudnn: str | None = None
+    nccl: str | None = None
+    """On an AMD card, RCCL's version."""
+    mig: str | None = None
+    """The slice, such as `3g.40gb`, or the mode of a divided AMD card. None for a whole card."""
+    memory_mib: float | None = None
+
+
+def describe_machine(mesh: Mesh | None) -> Machine:
+    """Without a mesh, the host alone."""
+    device = mesh.devices.flat[0] if mesh else None
+    kind, cuda = device.device_kind if device else "cpu", device is not None and is_cuda(device)
+    versions = {"python": platform.python_version()}
+    for package in (_PACKAGES + _CUDA_PACKAGES * cuda) if mesh else _INPUT_PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    gpus = [one for one in mesh.local_devices if one.platform == "gpu"] if mesh else []
+    return Machine(
+        device=kind,
+        devices=mesh.size if mesh else 1,
+        cpu=_cpu_name(),
+        cores=usable_cpus(),
+        versions=versions,
+        commit=_commit(),
+        distribution=_distribution(),
+        kernel=platform.release(),
+        **(_gpu_facts(gpus) if gpus else {}),
+    )
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def _distribution() -> str:
+    try:
+        return platform.freedesktop_os_release()["PRETTY_NAME"]
+    except OSError:
+        return platform.system()
+
+
+def _gpu_facts(devices: Sequence[Any]) -> dict[str, Any]:
+    fields = ("driver", "power_limit_w", "memory_total_mib", "partition")
+    cards = [open_sensors(device).read(*fields) for device in devices]
+    named = re.search(r"\bMIG (\S+)", devices[0].device_kind)
+    limits = [card.power_limit_w for card in cards if card.power_limit_w]
+    return {
+        "driver": cards[0].driver,
+        "power_limit_w": min(limits, default=None),
+        "mig": named[1] if named else cards[0].partition,
+        "memory_mib": None if named else cards[0].memory_total_mib,
+        **gpu_libraries(devices[0].client.platform_version),
+    }

@@ -1,0 +1,176 @@
+"""BatchNorm folded into the 1x1 convolution before it.
+
+For `y = aW`, the batch statistics of the wide `y` follow from the mean `m` and the covariance `C`
+of the narrow `a`: `mean(y) = mW` and `var(y) = diag(W'CW)`. Scaling `W` by
+`scale / sqrt(var + eps)` and moving the rest into a bias leaves one product, and `y` is never
+written, read or saved.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.kernels.conv import affine
+from resnet_jax.kernels.norm import (
+    EPSILON,
+    Moments,
+    average,
+    batch_norm_reference,
+    channel_sum,
+    relu,
+    widen,
+)
+
+# Rows from which each channel's centre is estimated. Anywhere within a few standard deviations of
+# the mean is near enough for nothing to cancel.
+_CENTRE_ROWS = 64
+
+
+class Branch(NamedTuple):
+    """A 1x1 convolution and its norm."""
+
+    inputs: Array
+    """`[batch, height, width, in]`"""
+    weights: Array
+    """`[in, out]`"""
+    scale: Array
+    bias: Array
+
+
+class Spread(NamedTuple):
+    """Of a branch's input."""
+
+    centre: Array
+    offset: Array
+    """The mean, less the centre."""
+    covariance: Array
+
+
+def fold_reference(
+    branches: Sequence[Branch], residual: Array | None = None
+) -> tuple[Array, list[Moments]]:
+    """`relu(residual + sum of BatchNorm(inputs @ weights))`, and each norm's moments."""
+    outputs, moments = zip(
+        *(
+            batch_norm_reference(b.inputs @ b.weights.astype(b.inputs.dtype), b.scale, b.bias)
+            for b in branches
+        ),
+        strict=True,
+    )
+    return jax.nn.relu(sum(outputs, 0 if residual is None else residual)), list(moments)
+
+
+def fold(
+    branches: Sequence[Branch], residual: Array | None = None, axis: str | None = None
+) -> tuple[Array, list[Moments]]:
+    """`fold_reference` as a single product over the branches' concatenated inputs.
+
+    A norm ignores any shift of its input, so the inputs are centred first. Otherwise a large mean
+    would cancel in the covariance and in the product, which TF32 and bf16 cannot afford.
+    """
+    flat = [b.inputs.reshape(-1, b.inputs.shape[-1]) for b in branches]
+    centres = [estimate_mean(b.inputs, axis) for b in branches]
+    centred = jnp.concatenate([a - c for a, c in zip(flat, centres, strict=True)], axis=1)
+    offset, covariance = _mean_and_covariance(axis, centred)
+
+    folded, start = [], 0
+    for branch, centre in zip(branches, centres, strict=True):
+        own = slice(start, start + len(centre))
+        start = own.stop
+        folded.append(fold_layer(Spread(centre, offset[own], covariance[own, own]), *branch[1:]))
+    weights, biases, moments = zip(*folded, strict=True)
+
+    y = affine(centred, jnp.concatenate(weights), sum(biases[1:], biases[0]))
+    if residual is not None:
+        y += residual.reshape(y.shape)  # as matrices: cuBLASLt fuses nothing across a reshape
+    return relu(y).reshape(*branches[0].inputs.shape[:-1], -1), list(moments)
+
+
+def fold_layer(
+    spread: Spread, weights: Array, scale: Array, bias: Array
+) -> tuple[Array, Array, Moments]:
+    """The weights and the bias that do a layer and its norm on the centred input."""
+    var = jnp.maximum(_quadratic_form(spread.covariance, weights), 0)
+    gain = scale * jax.lax.rsqrt(var + EPSILON)
+    moments = Moments(_vector_product(spread.offset + spread.centre, weights), var)
+    return weights * gain, bias - _vector_product(spread.offset, weights) * gain, moments
+
+
+def estimate_mean(x: Array, axis: str | None) -> Array:
+    """An estimate of the mean of `x` that costs no pass over it: the middle row of a few images."""
+    batch, height, width, _ = x.shape
+    sample = jax.lax.stop_gradient(x)[: min(batch, math.ceil(_CENTRE_ROWS / width)), height // 2]
+    return average(widen(sample).mean(axis=(0, 1)), axis).astype(x.dtype)
+
+
+def _vector_product(vector: Array, matrix: Array) -> Array:
+    # Not `@`, which would round to TF32 and cannot fuse with its neighbours.
+    return (vector[:, None] * matrix).sum(axis=0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mean_and_covariance(axis: str | None, a: Array) -> tuple[Array, Array]:
+    """Of the rows of `a` `[n, c]`. The gradient is one product and a row vector."""
+    total = channel_sum(a)
+    products = jnp.einsum("ni,nj->ij", a, a, preferred_element_type=total.dtype)
+    return covariance_from_sums(total, products, len(a), axis)
+
+
+def covariance_from_sums(
+    total: Array, products: Array, rows: int, axis: str | None
+) -> tuple[Array, Array]:
+    """The mean too."""
+    mean, products = average((total / rows, products), axis)
+    return mean, products / rows - jnp.outer(mean, mean)
+
+
+def covariance_gradient(
+    mean: Array, grads: tuple[Array, Array], rows: int, axis: str | None
+) -> tuple[Array, Array]:
+    """`S` and `r` such that the gradient of `a`, through its mean and covariance, is `aS + r`."""
+    dmean, dcovariance = average(grads, axis)
+    # `_quadratic_form` gives a symmetric gradient, so `dC + dC'` is `2 dC`.
+    symmetric = dcovariance * (2 / rows)
+    return symmetric, dmean / rows - _vector_product(mean, symmetric)
+
+
+def _covariance_forward(
+    axis: str | None, a: Array
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    mean, covariance = _mean_and_covariance(axis, a)
+    return (mean, covariance), (a, mean)
+
+
+def _covariance_backward(
+    axis: str | None, saved: tuple[Array, Array], grads: tuple[Array, Array]
+) -> tuple[Array]:
+    a, mean = saved
+    return (affine(a, *covariance_gradient(mean, grads, len(a), axis)),)
+
+
+_mean_and_covariance.defvjp(_covariance_forward, _covariance_backward)
+
+
+@jax.custom_vjp
+def _quadratic_form(covariance: Array, weights: Array) -> Array:
+    """`diag(W'CW)` for a symmetric `C`."""
+    return _quadratic_forward(covariance, weights)[0]
+
+
+def _quadratic_forward(covariance: Array, weights: Array) -> tuple[Array, tuple[Array, Array]]:
+    # In full float32: where input channels are correlated, the terms of a small variance cancel.
+    projected = jnp.matmul(covariance, weights, precision="highest")
+    return (weights * projected).sum(axis=0), (weights, projected)
+
+
+def _quadratic_backward(saved: tuple[Array, Array], dvar: Array) -> tuple[Array, Array]:
+    weights, projected = saved
+    return jnp.einsum("io,jo->ij", weights * dvar, weights), 2 * projected * dvar
+
+
+_quadratic_form.defvjp(_quadratic_forward, _quadratic_backward)

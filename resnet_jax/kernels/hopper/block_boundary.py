@@ -1,0 +1,218 @@
+"""From one bottleneck's 3x3 convolution to the next one's first norm, as a single operation.
+
+That is a norm and its ReLU, the fold of `ops/fold.py`, and the next block's narrowing convolution
+with the sums for its norm. Seen whole, its backward pass needs no kernel that only masks or sums
+the wide tensor: the product that makes the wide gradient also adds the shortcut's, masks it from
+one bit an element, sums its columns, and may multiply it for the folded weights' gradient.
+
+`prepare` runs where a block ends, and `finish` where the next begins and has its weights at hand.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.kernels import fold
+from resnet_jax.kernels.hopper import fusions, norm
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.fusions import Operands
+from resnet_jax.kernels.hopper.norm import rows_of
+from resnet_jax.kernels.norm import (
+    Moments,
+    batch_norm_reference,
+    moments_from_sums,
+    normalize,
+    widen,
+)
+
+Layer = tuple[Array, Array, Array]
+"""A 1x1 convolution's weights `[in, out]`, and its norm's scale and bias."""
+
+
+class Block(NamedTuple):
+    """What the end of a block depends on."""
+
+    narrow: Array
+    """The 3x3 convolution's output, `[batch, height, width, channels]`."""
+    scale: Array
+    bias: Array
+    shortcut: Array
+    layers: tuple[Layer, ...]
+    """The widening layer, and the shortcut's if it has one."""
+
+
+class Pending(NamedTuple):
+    """A block, and what has been computed from it, which carries no gradient."""
+
+    block: Block
+    batch: Moments
+    centred: tuple[Array, ...]
+    """The layers' inputs. If they are left out, `finish` computes them again."""
+    spreads: tuple[fold.Spread, ...]
+
+
+class Finished(NamedTuple):
+    wide: Array
+    narrow: Any
+    """The next block's first convolution of `wide`, if there is a next block."""
+    batch: Any
+    """The moments of `narrow`, without a gradient."""
+
+
+def junction_reference(block: Block, next_weights: Array) -> tuple[Array, Array]:
+    """The fields `wide` and `narrow` of `finish(prepare(block), next_weights)`."""
+    activated = jax.nn.relu(batch_norm_reference(block.narrow, block.scale, block.bias)[0])
+    inputs = (activated, block.shortcut)
+    branches = [fold.Branch(x, *layer) for x, layer in zip(inputs, block.layers, strict=False)]
+    wide, _ = fold.fold_reference(branches, None if len(branches) > 1 else block.shortcut)
+    return wide, wide @ next_weights.astype(wide.dtype)
+
+
+def prepare(run: Runner, axis: str | None, block: Block) -> tuple[Pending, list[Moments]]:
+    """Also gives the moments of the 3x3 convolution's norm, and of each layer's."""
+    narrow, scale, bias, shortcut, layers = jax.lax.stop_gradient(block)
+    batch = norm.moments(run, narrow, axis)
+    activated = jnp.maximum(normalize(narrow, batch, scale, bias), 0)  # few rows are read
+    # Rounded, so that the ReLU's zeros are exact when they are centred.
+    centres = [
+        widen(fold.estimate_mean(x, axis).astype(narrow.dtype))
+        for x in (activated, widen(shortcut))[: len(layers)]
+    ]
+    centred, spreads = [], []
+    for centre, done in zip(centres, _centre(run, block, batch, centres), strict=True):
+        moments = fold.covariance_from_sums(done.sums[0], done.outer, len(done.value), axis)
+        centred.append(done.value)
+        spreads.append(fold.Spread(centre, *moments))
+    pending = Pending(block, batch, tuple(centred), tuple(spreads))
+    return pending, [batch, *_fold(pending.spreads, layers)[1]]
+
+
+def _centre(run: Runner, block: Block, batch: Moments, centres: list[Array]) -> list[Any]:
+    """The pass that makes each layer's input."""
+    (narrow, scale, bias, shortcut, _), batch, centres = jax.lax.stop_gradient(
+        (block, batch, centres)
+    )
+    passes = (
+        (fusions.ACTIVATE_CENTRE, narrow, norm.constants(batch, scale, bias)),
+        (fusions.CENTRE, shortcut, ()),
+    )
+    return [
+        run(fusion, Operands(addend=rows_of(x), vectors=(*vectors, centre)))
+        for (fusion, x, vectors), centre in zip(passes, centres, strict=False)
+    ]
+
+
+def finish(run: Runner, axis: str | None, pending: Pending, next_weights: Array | None) -> Finished:
+    if not pending.centred:
+        again = _centre(run, pending.block, pending.batch, [s.centre for s in pending.spreads])
+        pending = pending._replace(centred=tuple(done.value for done in again))
+    wide, narrow, sums = _finish(run, axis, pending, next_weights)
+    pixels = pending.block.narrow.shape[:-1]
+    if narrow is None:
+        return Finished(wide.reshape(*pixels, -1), None, None)
+    batch = moments_from_sums(jax.lax.stop_gradient(sums), math.prod(pixels), axis)
+    return Finished(wide.reshape(*pixels, -1), narrow.reshape(*pixels, -1), batch)
+
+
+def _fold(
+    spreads: tuple[fold.Spread, ...], layers: tuple[Layer, ...]
+) -> tuple[tuple[tuple[Array, ...], Array], tuple[Moments, ...]]:
+    folded = (fold.fold_layer(s, *layer) for s, layer in zip(spreads, layers, strict=True))
+    weights, biases, moments = zip(*folded, strict=True)
+    return (weights, sum(biases[1:], biases[0])), moments
+
+
+_Outputs = tuple[Array, Array | None, tuple[Array, ...]]
+_Saved = tuple[Pending, Array | None, Array, Array]
+
+
+def _forward(
+    run: Runner, axis: str | None, pending: Pending, next_weights: Array | None
+) -> tuple[_Outputs, _Saved]:
+    block = pending.block
+    (weights, bias), _ = _fold(pending.spreads, block.layers)
+    operands = Operands(
+        pending.centred,
+        jnp.concatenate(weights),
+        addend=None if len(block.layers) > 1 else rows_of(block.shortcut),
+        vectors=(bias,),
+        next_weights=next_weights,
+    )
+    done = run(fusions.WIDEN, operands)
+    saved = (pending, next_weights, done.value, done.mask)
+    return (done.value, done.next_value, done.next_sums), saved
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _finish(
+    run: Runner, axis: str | None, pending: Pending, next_weights: Array | None
+) -> _Outputs:
+    return _forward(run, axis, pending, next_weights)[0]
+
+
+def _backward(
+    run: Runner, axis: str | None, saved: _Saved, grads: _Outputs
+) -> tuple[Pending, Array | None]:
+    (pending, next_weights, wide, mask), (dwide, dnarrow, _) = saved, grads
+    block, centred = pending.block, pending.centred
+    operands, dnext_weights = Operands(addend=dwide, mask=mask, left=centred[0]), None
+    if next_weights is not None and dnarrow is not None:
+        operands = operands._replace(factors=(dnarrow,), weights=next_weights.T)
+        dnext_weights = fusions.outer_product(wide, dnarrow)
+    back = run(fusions.NARROW_BACK, operands)
+
+    (weights, _), pull = jax.vjp(lambda *a: _fold(*a)[0], pending.spreads, block.layers)
+    apart = jax.lax.optimization_barrier(back.value)  # or XLA copies both inputs into one matrix
+    dweights = (back.outer, *(fusions.outer_product(x, apart) for x in centred[1:]))
+    dspreads, dlayers = pull((dweights, back.sums[0]))
+
+    def input_gradient(layer: int) -> Operands:
+        """Directly, and through the input's own mean and covariance, in one product."""
+        mean, through = pending.spreads[layer].offset, dspreads[layer][1:]
+        square, row = fold.covariance_gradient(mean, through, len(wide), axis)
+        both = jnp.concatenate([weights[layer].T, square])
+        return Operands((back.value, centred[layer]), both, vectors=(row,))
+
+    dshortcut = back.value
+    if len(block.layers) > 1:
+        dshortcut = run(fusions.SHORTCUT_BACK, input_gradient(1)).value
+    x, constants = rows_of(block.narrow), norm.constants(pending.batch, block.scale, block.bias)
+    operands = input_gradient(0)
+    gated = run(
+        fusions.WIDEN_BACK, operands._replace(other=x, vectors=constants + operands.vectors)
+    )
+    operands = Operands(addend=gated.value, other=x, vectors=constants)
+    dx, dscale, dbias = norm.gradients(run, axis, operands, gated.sums, pending.batch)
+    dx, dshortcut = dx.reshape(block.narrow.shape), dshortcut.reshape(block.shortcut.shape)
+    dblock = Block(dx, dscale, dbias, dshortcut, dlayers)
+    return Pending(dblock, None, None, None), dnext_weights  # type: ignore[arg-type]
+
+
+_finish.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _narrow(run: Runner, x: Array, weights: Array) -> tuple[Array, tuple[Array, ...]]:
+    done = run(fusions.NARROW, Operands((x,), weights))
+    return done.value, done.sums
+
+
+def _narrow_backward(
+    run: Runner, saved: tuple[Array, Array], grads: tuple[Array, tuple[Array, ...]]
+) -> tuple[Array, Array]:
+    (x, weights), (dy, _) = saved, grads
+    return dy @ weights.T.astype(x.dtype), fusions.outer_product(x, dy)
+
+
+_narrow.defvjp(lambda run, *saved: (_narrow(run, *saved), saved), _narrow_backward)
+
+
+def begin(run: Runner, axis: str | None, x: Array, weights: Array) -> Finished:
+    """`finish`, for a block whose input is already there."""
+    narrow, sums = _narrow(run, rows_of(x), weights)
+    batch = moments_from_sums(jax.lax.stop_gradient(sums), len(narrow), axis)
+    return Finished(x, narrow.reshape(*x.shape[:-1], -1), batch)

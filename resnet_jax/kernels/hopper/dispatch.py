@@ -1,0 +1,31 @@
+"""Running a pass as a kernel or through XLA."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from resnet_jax.kernels.hopper.fusions import Fusion, Operands, Results, follow_on, plain_reference
+from resnet_jax.kernels.hopper.tiles import Shape, Tiles
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Called as `fusions.reference` is."""
+
+    choose: Callable[[Shape], Tiles | None]
+    """None leaves a pass to XLA, or takes one with follow-on products apart."""
+    multiprocessors: int
+
+    def __call__(self, fusion: Fusion, operands: Operands) -> Results:
+        shape = Shape.of(fusion, operands)
+        if shape != shape.plain and (tiles := self.choose(shape)):
+            return self._launch(shape, tiles, operands)
+        if tiles := self.choose(shape.plain):
+            results = self._launch(shape.plain, tiles, operands)
+        else:
+            results = plain_reference(fusion, operands)
+        return follow_on(fusion, operands, results, self)
+
+    def _launch(self, shape: Shape, tiles: Tiles, operands: Operands) -> Results:
+        from resnet_jax.kernels.hopper.kernel import launch
+
+        return launch(shape, tiles, self.multiprocessors, operands)

@@ -1,0 +1,171 @@
+"""What one pass over the rows of a tall matrix computes, and its definition in plain `jax.numpy`.
+
+Every pass starts from `x = concatenate(factors) @ weights + addend`, applies a formula to each
+element, and may sum what it made down the columns. The kernel and the reference share the formulas.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.kernels.conv import affine
+from resnet_jax.kernels.norm import widen
+
+WORD_BITS = 32
+
+
+class Operands(NamedTuple):
+    """Matrices are `[rows, columns]` unless said otherwise."""
+
+    factors: tuple[Any, ...] = ()
+    """Each `[rows, depth]`."""
+    weights: Any = None
+    """`[all the factors' depths, columns]`"""
+    addend: Any = None
+    other: Any = None
+    """A second matrix for the formula."""
+    vectors: tuple[Any, ...] = ()
+    """The formula's constants, each `[columns]`."""
+    mask: Any = None
+    """From `pack_mask`. Where it is clear, the result is zero."""
+    left: Any = None
+    """`[rows, width]`, for `outer`."""
+    next_weights: Any = None
+    """`[columns, width]`, for `next_value`."""
+
+
+class Results(NamedTuple):
+    value: Any = None
+    sums: tuple[Any, ...] = ()
+    """Each `[columns]`, in float32, of the value as it is stored."""
+    mask: Any = None
+    """Where the value is positive."""
+    outer: Any = None
+    """`left.T @ value`, or `value.T @ value` for a fusion with `gram`."""
+    next_value: Any = None
+    """`value @ next_weights`"""
+    next_sums: tuple[Any, ...] = ()
+    """Of `next_value` and of its square."""
+
+
+@dataclass(frozen=True)
+class Fusion:
+    name: str
+    formula: Callable[..., Array]
+    """Of `x`, then `other` if there is one, then the vectors."""
+    terms: tuple[Callable[..., Array], ...] = ()
+    """What is summed. Each takes the value in the place of `x`."""
+    stores: bool = True
+    makes_mask: bool = False
+    gram: bool = False
+
+
+def _same(x: Array, *_: Array) -> Array:
+    return x
+
+
+def _square(x: Array, *_: Array) -> Array:
+    return x * x
+
+
+def _activate(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    return jnp.maximum((x - mean) * gain + bias, 0)
+
+
+def _gate(dy: Array, x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    """The gradient through the ReLU of `_activate`."""
+    return jnp.where((x - mean) * gain + bias > 0, dy, 0)
+
+
+def _times_deviation(dy: Array, x: Array, mean: Array, *_: Array) -> Array:
+    return dy * (x - mean)
+
+
+def _norm_back(
+    dy: Array, x: Array, mean: Array, gain: Array, bias: Array, slope: Array, offset: Array
+) -> Array:
+    return (_gate(dy, x, mean, gain, bias) - (x - mean) * slope - offset) * gain
+
+
+MOMENTS = Fusion("moments", _same, (_same, _square), stores=False)
+NARROW = Fusion("narrow", _same, (_same, _square))
+ACTIVATE = Fusion("activate", _activate)
+CENTRE = Fusion("centre", lambda x, centre: x - centre, (_same,), gram=True)
+ACTIVATE_CENTRE = Fusion(
+    "activate_centre", lambda x, *v: _activate(x, *v[:3]) - v[3], (_same,), gram=True
+)
+WIDEN = Fusion("widen", lambda x, bias: jnp.maximum(x + bias, 0), makes_mask=True)
+
+NARROW_BACK = Fusion("narrow_back", _same, (_same,))
+WIDEN_BACK = Fusion(
+    "widen_back", lambda dy, x, *v: _gate(dy + v[3], x, *v[:3]), (_times_deviation, _same)
+)
+SHORTCUT_BACK = Fusion("shortcut_back", lambda dy, row: dy + row)
+NORM_SUMS = Fusion("norm_sums", _gate, (_times_deviation, _same), stores=False)
+NORM_BACK = Fusion("norm_back", _norm_back)
+
+FUSIONS = {
+    fusion.name: fusion
+    for fusion in (
+        *(MOMENTS, NARROW, ACTIVATE, CENTRE, ACTIVATE_CENTRE, WIDEN),
+        *(NARROW_BACK, WIDEN_BACK, SHORTCUT_BACK, NORM_SUMS, NORM_BACK),
+    )
+}
+
+
+def reference(fusion: Fusion, operands: Operands) -> Results:
+    return follow_on(fusion, operands, plain_reference(fusion, operands), reference)
+
+
+def plain_reference(fusion: Fusion, operands: Operands) -> Results:
+    """The definition, short of `follow_on`. XLA runs this for a shape that no kernel takes."""
+    first = (*operands.factors, operands.addend)[0]
+    x, start = operands.addend, 0
+    for factor in operands.factors:
+        weights = operands.weights[start : (start := start + factor.shape[1])]
+        product = affine(factor, weights, None)
+        x = product if x is None else product + x  # unwidened, so that cuBLASLt adds it
+    rest = (*(() if operands.other is None else (widen(operands.other),)), *operands.vectors)
+    value = fusion.formula(widen(x), *rest)
+    if operands.mask is not None:
+        value = jnp.where(unpack_mask(operands.mask, value.shape[1]), value, 0)
+    value = value.astype(first.dtype)
+    return Results(
+        value if fusion.stores else None,
+        tuple(term(widen(value), *rest).sum(axis=0) for term in fusion.terms),
+        pack_mask(value) if fusion.makes_mask else None,
+    )
+
+
+def follow_on(
+    fusion: Fusion, operands: Operands, results: Results, run: Callable[[Fusion, Operands], Results]
+) -> Results:
+    """Add the products that start from the value, as passes of their own."""
+    value = results.value
+    if (left := value if fusion.gram else operands.left) is not None:
+        results = results._replace(outer=outer_product(left, value))
+    if operands.next_weights is not None:
+        narrowed = run(NARROW, Operands((value,), operands.next_weights))
+        results = results._replace(next_value=narrowed.value, next_sums=narrowed.sums)
+    return results
+
+
+def outer_product(left: Array, right: Array) -> Array:
+    """Summed over the rows. cuBLAS does this at the speed of memory."""
+    wide = jnp.promote_types(left.dtype, jnp.float32)
+    return jnp.einsum("ni,no->io", left, right, preferred_element_type=wide)
+
+
+def pack_mask(value: Array) -> Array:
+    """int32 `[words, rows]`: bit `b` of word `w` is set if column `32 w + b` is positive."""
+    bits = jnp.pad(value > 0, ((0, 0), (0, -value.shape[1] % WORD_BITS)))
+    bits = bits.reshape(len(value), -1, WORD_BITS).astype(jnp.int32)
+    return (bits << jnp.arange(WORD_BITS, dtype=jnp.int32)).sum(axis=2, dtype=jnp.int32).T
+
+
+def unpack_mask(words: Array, columns: int) -> Array:
+    bits = (words.T[:, :, None] >> jnp.arange(WORD_BITS, dtype=jnp.int32)) & 1
+    return bits.reshape(len(bits), -1)[:, :columns] != 0

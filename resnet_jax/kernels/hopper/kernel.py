@@ -1,0 +1,133 @@
+"""`fusions.reference` as one Mosaic GPU kernel for Hopper.
+
+The kernel is persistent: a block stays on its multiprocessor with one range of columns, whose
+weights and vectors it loads once. Each of its warpgroups is a `Walker`, and writes its own column
+sums, which XLA adds up. Nothing is atomic, so the result is the same every time.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.kernels.hopper.fusions import FUSIONS, NARROW, WORD_BITS, Operands, Results
+from resnet_jax.kernels.hopper.main_loop import Walker
+from resnet_jax.kernels.hopper.tiles import SWIZZLE_BYTES, Shape, Tiles
+
+# Named, because the default differs between JAX's versions. These semantics infer no layouts.
+COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+TF32_MANTISSA_BITS = 10
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # equal layers are lowered once
+def launch(shape: Shape, tiles: Tiles, multiprocessors: int, operands: Operands) -> Results:
+    """The follow-on products that `shape` leaves out are left out of the results."""
+    column_tiles = shape.columns // tiles.columns
+    wanted = pl.cdiv(pl.cdiv(shape.rows, tiles.rows), tiles.warpgroups)
+    blocks = max(1, min(multiprocessors // column_tiles, wanted))
+    walkers = blocks * tiles.warpgroups
+    inputs = _inputs(shape, operands)
+    outputs = _output_types(shape, walkers)
+
+    def body(*refs: Any, **shared: Any) -> None:
+        Walker(shape, tiles, walkers, dict(zip([*inputs, *outputs], refs, strict=True)), shared)()
+
+    kernel = plgpu.kernel(
+        body,
+        out_type=tuple(outputs.values()),
+        scratch_types=_buffers(shape, tiles),
+        grid=(blocks, column_tiles),
+        grid_names=("block", "column"),
+        num_threads=tiles.warpgroups,
+        thread_name="warpgroup",
+        kernel_name=f"hopper_{'wgmma_' * bool(shape.depths or shape.left)}{shape.fusion}",
+        compiler_params=COMPILER_PARAMS,
+    )
+    with jax.named_scope(f"flops_{shape.flops}"):  # for the profile, which cannot look inside
+        results = dict(zip(outputs, kernel(*inputs.values()), strict=True))
+    for name in filter(results.__contains__, ("sums", "next_sums")):
+        results[name] = tuple(results[name].sum(axis=0))
+    if shape.left:
+        results["outer"] = results["outer"].sum(axis=0)
+    return Results(**results)
+
+
+def _inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
+    def for_wgmma(weights: Array) -> Array:
+        """The summed axis innermost, as TF32 needs. Rounded, since `wgmma` would truncate."""
+        weights = weights.T.astype(shape.dtype)
+        if shape.itemsize == 4:
+            return jax.lax.reduce_precision(weights, 8, TF32_MANTISSA_BITS)
+        return weights
+
+    arrays = {
+        **{f"factor{index}": factor for index, factor in enumerate(operands.factors)},
+        "weights": for_wgmma(operands.weights) if shape.depths else None,
+        "addend": operands.addend,
+        "other": operands.other,
+        "vectors": jnp.stack(operands.vectors).astype(jnp.float32) if shape.vectors else None,
+        "kept": operands.mask,
+        "left": operands.left if shape.left_read else None,
+        "next_weights": for_wgmma(operands.next_weights) if shape.next_columns else None,
+    }
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _output_types(shape: Shape, walkers: int) -> dict[str, jax.ShapeDtypeStruct]:
+    fusion, rows, columns = FUSIONS[shape.fusion], shape.rows, shape.columns
+    types = {
+        "value": ((rows, columns * fusion.stores), shape.dtype),
+        "sums": ((walkers, len(fusion.terms), columns), "float32"),
+        "mask": ((columns // WORD_BITS * fusion.makes_mask, rows), "int32"),
+        "outer": ((walkers, shape.left, columns), "float32"),
+        "next_value": ((rows, shape.next_columns), shape.dtype),
+        "next_sums": ((walkers, len(NARROW.terms), shape.next_columns), "float32"),
+    }
+    return {name: jax.ShapeDtypeStruct(*kind) for name, kind in types.items() if all(kind[0])}
+
+
+def matrix_buffer(size: tuple[int, ...], dtype: str) -> Any:
+    """Shared memory in the swizzled tiles that `wgmma` reads."""
+    tiling = plgpu.TilingTransform((8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))
+    swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)
+    return plgpu.SMEM(size, jnp.dtype(dtype), transforms=(tiling, swizzle))
+
+
+def _buffers(shape: Shape, tiles: Tiles) -> dict[str, Any]:
+    """Shared memory. A queue holds the stages of all the warpgroups, one after another."""
+    step = SWIZZLE_BYTES // shape.itemsize
+    groups, rows, columns = tiles.warpgroups, tiles.rows, tiles.columns
+    stages, sides = groups * tiles.stages, groups * tiles.side_stages
+    matrices = {
+        "factors": (stages, rows, step),
+        "weights": (sum(shape.depths) // step if tiles.resident else stages, columns, step),
+        "addend": (sides * shape.addend, rows, columns),
+        "other": (sides * shape.other, rows, columns),
+        "left": (sides, rows, shape.left_read),
+        "next_weights": (shape.next_columns, columns),
+        "value": (groups * FUSIONS[shape.fusion].stores, rows, columns),
+        "next_value": (groups, rows, shape.next_columns),
+    }
+    buffers: dict[str, Any] = {
+        name: matrix_buffer(size, shape.dtype) for name, size in matrices.items() if all(size)
+    }
+    if shape.vectors:
+        buffers["vectors"] = plgpu.SMEM((shape.vectors, columns), jnp.float32)
+    if shape.masked:
+        buffers["kept"] = plgpu.SMEM((sides, columns // WORD_BITS, rows), jnp.int32)
+    constants = len({"vectors", "next_weights"} & set(buffers))
+    constants += matrices["weights"][0] * tiles.resident
+    for name, arrivals, count in (
+        ("constants_ready", constants, 1),
+        ("step_ready", 2 - tiles.resident, stages),
+        ("sides_ready", len({"addend", "other", "left", "kept"} & set(buffers)), sides),
+        ("turn", int(bool(FUSIONS[shape.fusion].terms or shape.next_columns)), groups - 1),
+    ):
+        if arrivals and count:
+            buffers[name] = plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
+    return buffers

@@ -1,0 +1,64 @@
+"""`ops.norm.batch_norm` with its ReLU, as passes over the rows."""
+
+import functools
+
+import jax
+from jax import Array
+
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.fusions import ACTIVATE, MOMENTS, NORM_BACK, NORM_SUMS, Operands
+from resnet_jax.kernels.norm import EPSILON, Moments, average, moments_from_sums
+
+
+def rows_of(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def moments(run: Runner, x: Array, axis: str | None) -> Moments:
+    """They carry no gradient."""
+    x = rows_of(jax.lax.stop_gradient(x))
+    return moments_from_sums(run(MOMENTS, Operands(addend=x)).sums, len(x), axis)
+
+
+def constants(batch: Moments, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
+    """The first three vectors of every fusion that normalises."""
+    return batch.mean, scale * jax.lax.rsqrt(batch.var + EPSILON), bias
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def activate(
+    run: Runner, axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array
+) -> Array:
+    """`relu(norm(x))`. The gradient of `x` includes its paths through `batch`, its own moments."""
+    operands = Operands(addend=rows_of(x), vectors=constants(batch, scale, bias))
+    return run(ACTIVATE, operands).value.reshape(x.shape)
+
+
+_Saved = tuple[Array, Moments, Array, Array]
+
+
+def _forward(run: Runner, axis: str | None, *saved: *_Saved) -> tuple[Array, _Saved]:
+    return activate(run, axis, *saved), saved
+
+
+def _backward(
+    run: Runner, axis: str | None, saved: _Saved, dy: Array
+) -> tuple[Array, None, Array, Array]:
+    x, batch, scale, bias = saved
+    operands = Operands(addend=rows_of(dy), other=rows_of(x), vectors=constants(batch, scale, bias))
+    dx, dscale, dbias = gradients(run, axis, operands, run(NORM_SUMS, operands).sums, batch)
+    return dx.reshape(x.shape), None, dscale, dbias
+
+
+activate.defvjp(_forward, _backward)
+
+
+def gradients(
+    run: Runner, axis: str | None, operands: Operands, sums: tuple[Array, ...], batch: Moments
+) -> tuple[Array, Array, Array]:
+    """Of the input, the scale and the bias, from the operands and the sums of `NORM_SUMS`."""
+    inverse_std, rows = jax.lax.rsqrt(batch.var + EPSILON), len(operands.addend)
+    dscale, dbias = sums[0] * inverse_std, sums[1]
+    slope, offset = average((dscale * inverse_std / rows, dbias / rows), axis)
+    vectors = (*operands.vectors, slope, offset)
+    return run(NORM_BACK, operands._replace(vectors=vectors)).value, dscale, dbias

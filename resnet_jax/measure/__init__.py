@@ -1,1 +1,0 @@
-"""Timing, and the peers that we are timed against."""

@@ -1,0 +1,111 @@
+"""ResNet v1.5 (the stride is on the 3x3 convolution), layer for layer as in torchvision."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from resnet_jax.kernels.norm import widen
+from resnet_jax.models.fast_layers import FastLayers
+from resnet_jax.models.hopper_layers import HopperLayers, OpenBlock
+from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.remat import Recompute
+
+Layers = ReferenceLayers | FastLayers
+
+
+class _Block(nn.Module):
+    layers: Layers
+    width: int
+    stride: int
+    before_recomputed: bool = False
+    """Whether the next block keeps only its input."""
+
+
+class BasicBlock(_Block):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = self.layers.conv_norm_relu(x, "1", self.width, size=3, stride=self.stride)
+        return self.layers.block_end(y, x, "2", self.width, size=3, skip_stride=self.stride)
+
+
+class Bottleneck(_Block):
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        if isinstance(self.layers, HopperLayers):
+            block = self.layers.bottleneck(x, self.width, self.stride, "/".join(self.path))
+            return block.lean() if self.before_recomputed else block
+        y = self.layers.conv_norm_relu(x, "1", self.width, size=1)
+        y = self.layers.conv_norm_relu(y, "2", self.width, size=3, stride=self.stride)
+        return self.layers.block_end(y, x, "3", 4 * self.width, size=1, skip_stride=self.stride)
+
+
+ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
+    "resnet18": (BasicBlock, (2, 2, 2, 2)),
+    "resnet34": (BasicBlock, (3, 4, 6, 3)),
+    "resnet50": (Bottleneck, (3, 4, 6, 3)),
+    "resnet101": (Bottleneck, (3, 4, 23, 3)),
+    "resnet152": (Bottleneck, (3, 8, 36, 3)),
+}
+
+
+class Stem(nn.Module):
+    layers: Layers
+    width: int
+    small: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        if self.small:
+            return self.layers.conv_norm_relu(x, "", self.width, size=3)
+        return self.layers.stem(x, self.width)
+
+
+class Stage(nn.Module):
+    layers: Layers
+    block: type[BasicBlock | Bottleneck]
+    depth: int
+    width: int
+    stride: int
+    recompute: Recompute = Recompute()
+    blocks_before: int = 0
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for index in range(self.depth):
+            stride, number = self.stride if index == 0 else 1, self.blocks_before + index
+            before_recomputed = number + 1 < self.recompute.blocks
+            block = self.block(
+                self.layers, self.width, stride, before_recomputed, name=f"block{index + 1}"
+            )
+            x = self.recompute.run(number, block, x)
+        return x
+
+
+class ResNet(nn.Module):
+    """Normalised images `[batch, height, width, 3]` to float32 logits `[batch, classes]`."""
+
+    layers: Layers
+    block: type[BasicBlock | Bottleneck]
+    depths: tuple[int, ...]
+    num_classes: int
+    width: int = 64
+    small_stem: bool = False
+    dtype: Any = jnp.float32
+    recompute: Recompute = Recompute()
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        stem = Stem(self.layers, self.width, self.small_stem, name="stem")
+        x = self.recompute.run(0, stem, images.astype(self.dtype))
+        for index, depth in enumerate(self.depths):
+            width, stride = self.width * 2**index, 2 if index else 1
+            before, name = 1 + sum(self.depths[:index]), f"stage{index + 1}"
+            x = Stage(
+                self.layers, self.block, depth, width, stride, self.recompute, before, name=name
+            )(x)
+        if isinstance(self.layers, HopperLayers) and isinstance(x, OpenBlock):
+            x = self.layers.close(x).wide
+        head = nn.Dense(self.num_classes, dtype=self.dtype, name="head")
+        return widen(head(x.mean(axis=(1, 2))))

@@ -1,0 +1,165 @@
+"""What `model.kernels` means on a given device, for a given shape."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError
+from resnet_jax.gpu.devices import HopperCard
+from resnet_jax.kernels.hopper.table import Work, load_table
+from resnet_jax.kernels.hopper.tiles import refusal
+from resnet_jax.models.fast_layers import FastLayers
+from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck, Layers
+from resnet_jax.models.hopper_plan import HopperPlan, list_passes
+from resnet_jax.models.layers import ReferenceLayers
+
+# The fold saves about seven passes over the wide tensor and adds a dozen small kernels. On an H200
+# it costs 30% at 0.5 million narrow elements and pays at 13 million; the line between is estimated.
+_FOLD_FROM_ELEMENTS = 3_000_000
+# Its extra products grow with the square of the channels. At 24 rows a channel it loses 0.7%.
+_FOLD_FROM_ROWS_PER_CHANNEL = 32
+# Below this many elements in the first stage, a GPU runs kernels faster than a host launches them.
+_LAUNCH_BOUND_BELOW = 8_000_000
+# Fetching and sending a batch, however small, can cost the host as much as such a step takes.
+_WINDOW_STEPS = 32
+_WINDOW_BYTES = 2**24
+# Queued work keeps a GPU busy while the host pauses, but must run before the run can stop. This
+# much in the first stage is 0.1 s of an H200, and a few seconds of a card that is ten years old.
+_QUEUED_ELEMENTS = 250_000_000
+_QUEUED_WINDOWS = 4
+# The other networks' "first stage" is the image at this stride. Estimated from their arithmetic
+# for each kernel launch, against a ResNet's.
+_FIRST_STRIDE = {"inception3": 8, "inception4": 8, "vgg16": 2, "alexnet": 4, "ssd300": 2}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    name: str
+    """`reference`, `xla` or `hopper`."""
+    folded_shapes: frozenset[tuple[int, int]]
+    """The `(rows, channels)` at which a bottleneck's last norm is folded."""
+    folded_blocks: int
+    blocks: int
+    """Of a ResNet; 0 for any other network."""
+    launch_bound: bool
+    window: int
+    """How many steps' batches go to the device at once."""
+    lead: int
+    """How many windows the host may run ahead of the device."""
+    hopper: HopperPlan | None = None
+
+    @property
+    def flat(self) -> bool:
+        return self.name != "reference"
+
+    def layers(self, dtype: Any, axis: str | None = None) -> Layers:
+        if self.name == "reference":
+            return ReferenceLayers(dtype, train=True, axis=axis)
+        build = self.hopper.layers if self.hopper else FastLayers
+        return build(lambda rows, channels: (rows, channels) in self.folded_shapes, axis)
+
+    def __str__(self) -> str:
+        details = ["stock Flax layers"]
+        if self.name != "reference":
+            fold = f"fold in {self.folded_blocks} of {self.blocks} blocks"
+            details = [fold if self.blocks else "merged convolutions and pools", "flat buffers"]
+            details += [str(self.hopper)] if self.hopper else []
+        return f"{self.name} ({', '.join(details + ['one CUDA graph'] * self.launch_bound)})"
+
+
+def plan_kernels(
+    config: Config, platform: str, devices: int, card: HopperCard | None = None
+) -> KernelPlan:
+    """`xla` folds every bottleneck; `auto` only those where it pays.
+
+    On a Hopper `card`, `auto` takes our kernels for a step that they were measured to speed up.
+    """
+    block, depths = ARCHITECTURES.get(config.model.name, (None, (0, 0, 0, 0)))
+    batch = config.batch_size // (devices * config.optimizer.accumulate)
+    shapes, work = _stage_shapes(config, batch), work_of(config, platform, devices)
+    choice, launch_bound, hopper = config.model.kernels, work.small, None
+    if config.model.freeze_backbone:  # the fast paths are all for norms that train
+        choice = "reference"
+    if choice == "hopper" and (reason := _why_not_hopper(config, card)):
+        raise InputError(f"model.kernels=hopper {reason}. Use --set model.kernels=auto.")
+    if card and choice in ("auto", "hopper") and not _why_not_hopper(config, card):
+        hopper = _plan_hopper(config, work, batch, devices, card)
+
+    def folds(rows: int, channels: int) -> bool:
+        if block is not Bottleneck or choice == "reference":
+            return False
+        if hopper:
+            return not launch_bound
+        large = platform == "cpu" or rows * channels >= _FOLD_FROM_ELEMENTS
+        return choice == "xla" or (large and rows >= _FOLD_FROM_ROWS_PER_CHANNEL * channels)
+
+    batch_bytes = 3 * config.batch_size * config.data.image_size**2
+    return KernelPlan(
+        name="hopper" if hopper else "reference" if choice == "reference" else "xla",
+        folded_shapes=frozenset(shape for shape in shapes if folds(*shape)),
+        folded_blocks=sum(n for n, shape in zip(depths, shapes, strict=True) if folds(*shape)),
+        blocks=sum(depths),
+        launch_bound=launch_bound,
+        window=max(1, min(_WINDOW_STEPS, _WINDOW_BYTES // batch_bytes)) if launch_bound else 1,
+        lead=0
+        if platform == "cpu"
+        else min(_QUEUED_WINDOWS, 1 + _QUEUED_ELEMENTS // work.elements),
+        hopper=hopper,
+    )
+
+
+def _plan_hopper(
+    config: Config, work: Work, batch: int, devices: int, card: HopperCard
+) -> HopperPlan | None:
+    table = load_table(card.name)
+
+    def plan() -> HopperPlan:
+        passes = () if work.small else list_passes(config, batch)
+        return HopperPlan(table, card.multiprocessors, passes)
+
+    if config.model.kernels == "hopper":
+        return plan()
+    if work.small and config.model.sync_norm and devices > 1:
+        return None  # a strip holds all the rows of its norm
+    if verdict := table.verdict(work):
+        if not verdict.kernels_win:
+            return None
+        hopper = plan()
+        # A measurement at another size does not speak for one whose rows the kernels refuse.
+        if verdict.work == work or not any(map(refusal, hopper.passes)):
+            return hopper
+    log.info(
+        f"Our Hopper kernels are not measured for this step under JAX {jax.__version__}, so it "
+        "runs without them. resnet-jax tune finds out whether they are faster."
+    )
+    return None
+
+
+def work_of(config: Config, platform: str, devices: int) -> Work:
+    elements = math.prod(_stage_shapes(config, config.batch_size // devices)[0])
+    small = platform == "gpu" and elements < _LAUNCH_BOUND_BELOW
+    network, parts = f"{config.model.name}, width {config.model.width}", config.optimizer.accumulate
+    return Work(network + f", in {parts} parts" * (parts > 1), config.precision, small, elements)
+
+
+def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:
+    if not card:
+        return "needs an NVIDIA card of compute capability 9.0, such as an H100 or an H200"
+    if config.model.name not in ARCHITECTURES:
+        return f"is for the ResNets, and not for {config.model.name}"
+    if config.precision == "fp32":
+        return "runs on the tensor cores, which round precision=fp32 to TF32"
+    return None
+
+
+def _stage_shapes(config: Config, batch: int) -> list[tuple[int, int]]:
+    """The rows and channels after each stage's 3x3 convolutions, on one device."""
+    stem_stride = _FIRST_STRIDE.get(config.model.name, 1 if config.model.stem == "small" else 4)
+    sides = [math.ceil(config.train_size / (stem_stride << stage)) for stage in range(4)]
+    return [(batch * side**2, config.model.width << stage) for stage, side in enumerate(sides)]

@@ -1,0 +1,83 @@
+"""Which of a folder's traces are those of one run's processes."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from resnet_jax.profiling.timeline import Timeline
+
+_XPLANE = (".xplane.pb", ".xplane.pb.gz")
+_FORMATS = (_XPLANE, (".nsys-rep",), (".sqlite",), (".json", ".json.gz"))
+_RANK = re.compile(r"(?<![a-z])rank[ _.=-]?(\d{1,9})", re.I)
+_OF_A_WORKER = re.compile(
+    r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$"
+)  # PyTorch's handler adds the time
+_SAME_SESSION_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where and when a trace was taken."""
+
+    path: Path
+    rank: int | None
+    period: tuple[float, float] | None
+
+    @classmethod
+    def of(cls, path: Path, timeline: Timeline) -> "Origin":
+        rank = rank_in_name(path) if timeline.rank is None else timeline.rank
+        return cls(path, rank, timeline.period)
+
+    @property
+    def worker(self) -> str:
+        return _OF_A_WORKER.sub("", self.path.name)
+
+    @property
+    def name(self) -> str:
+        return self.worker if self.rank is None else f"rank {self.rank}"
+
+    def is_of_the_run_of(self, other: "Origin") -> bool:
+        if None not in (self.rank, other.rank) or self.path.name.endswith(_XPLANE):
+            return True
+        return named_alike(self.path, other.path) and self._overlaps(other)
+
+    def is_of_the_process_of(self, other: "Origin") -> bool:
+        """Two that ran at once under one rank are on two nodes, which count from 0 each."""
+        return self.name == other.name and (
+            self.worker == other.worker or not self._overlaps(other)
+        )
+
+    def _overlaps(self, other: "Origin") -> bool:
+        ours, theirs = self.period, other.period
+        return bool(ours and theirs and ours[0] < theirs[1] and theirs[0] < ours[1])
+
+
+def beside(trace: Path, folder: Path) -> list[Path]:
+    """The files in `folder` that may be traces of the same run, the newest first."""
+    endings = next((e for e in _FORMATS if trace.name.endswith(e)), ())
+    pattern = "/".join("*" for _ in trace.relative_to(folder).parts)
+
+    def is_near(path: Path) -> bool:
+        if _RANK.sub("", str(path.parent)) == _RANK.sub("", str(trace.parent)):
+            return True
+        # Each of JAX's hosts names a folder after the second in which it stopped tracing.
+        apart = abs(path.stat().st_mtime - trace.stat().st_mtime)
+        same_logs = path.parent.parent == trace.parent.parent and trace.match("plugins/profile/*/*")
+        return same_logs and apart < _SAME_SESSION_SECONDS
+
+    found = [p for p in folder.glob(pattern) if p.name.endswith(endings) and p.is_file()]
+    found = [path for path in found if path != trace and is_near(path)]
+    return sorted(found, key=lambda path: (path.stat().st_mtime, path), reverse=True)
+
+
+def rank_in_name(path: Path) -> int | None:
+    found = _RANK.search(path.name) or _RANK.fullmatch(path.parent.name)
+    return int(found[1]) if found else None
+
+
+def named_alike(path: Path, other: Path) -> bool:
+    """But for their numbers, or both after their hosts."""
+    names = (path.name, other.name)
+    if all(_OF_A_WORKER.search(name) or name.endswith(_XPLANE) for name in names):
+        return True
+    return len({re.sub(r"\d+|\.gz$", "", name) for name in names}) == 1

@@ -1,1 +1,0 @@
-"""The machine under a run: devices, precision, caches and trace annotations."""

@@ -1,0 +1,1 @@
+"""Files: where they go, and how they are written whole, guarded, checked and locked."""

@@ -1,0 +1,1 @@
+"""All that is about tables: reading, training, sweeping and predicting."""

@@ -1,0 +1,54 @@
+"""`resnet-jax train`."""
+
+import argparse
+import logging
+import os
+from typing import Any
+
+import resnet_jax
+from resnet_jax import cli
+from resnet_jax.cluster import slurm, tasks
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError
+from resnet_jax.recipes import load_recipe
+
+log = logging.getLogger(__name__)
+
+_TINY = "tiny-imagenet-200"
+
+
+def add_parser(commands: Any) -> None:
+    summary = "Train a model. The same command continues a run that was stopped."
+    parser = cli.add_command(commands, "train", run, summary)
+    cli.add_config_arguments(parser, tables=True)
+    cli.add_restart_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = cli.read_config(args, tables=True)
+    if is_demo := _falls_back_to_the_demo(config, args):
+        config = load_recipe("demo")
+    if not tasks.is_leader():
+        logging.getLogger("resnet_jax").setLevel(logging.ERROR)  # the leader says it for all
+    result = resnet_jax.train(config, accept_changes=args.accept_changes, fresh=args.fresh)
+    if args.json and tasks.is_leader():
+        print(cli.to_json(result))
+    if is_demo:
+        log.info(f"This was the demo, on generated shapes: Tiny ImageNet is not in ./{_TINY}.")
+    return 0
+
+
+def _falls_back_to_the_demo(config: Config, args: argparse.Namespace) -> bool:
+    """The first command that people try always works. Any other is done as typed, or refused."""
+    changes = cli.changes(args)
+    if config.data.path != _TINY or "data.path" in changes or os.path.lexists(_TINY):
+        return False
+    advice = (
+        f"Tiny ImageNet is not in ./{_TINY}. Give its folder with --data, or get it (240 MB):\n"
+        f"  curl -LO http://cs231n.stanford.edu/{_TINY}.zip && unzip -q {_TINY}.zip"
+    )
+    has_flags = changes or args.json or args.fresh or args.accept_changes
+    if has_flags or slurm.in_job() or config != load_recipe("tiny"):
+        raise InputError(advice)
+    log.warning(f"{advice}\nRunning the demo recipe instead, in its own work folder.")
+    return True

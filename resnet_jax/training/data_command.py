@@ -1,0 +1,163 @@
+"""`resnet-jax data check` and `resnet-jax data pack`."""
+
+import argparse
+import io
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from resnet_jax import cli
+from resnet_jax.config import Config, DataConfig, check, override
+from resnet_jax.errors import InputError, RunError
+from resnet_jax.recipes import load_recipe
+from resnet_jax.storage import outputs
+
+if TYPE_CHECKING:
+    from input_pipeline.index import Dataset
+
+log = logging.getLogger(__name__)
+
+
+def add_parser(commands: Any) -> None:
+    kinds = cli.add_group(commands, "data", "Check a data set, or pack it.")
+
+    summary = "Show how a data set is read, decode all of it, and list its problems."
+    parser = cli.add_command(kinds, "check", run_check, summary)
+    parser.add_argument("dir", metavar="DIR", help="the data set's folder")
+    parser.add_argument("--list", action="store_true", help="list every image with its label")
+    parser.add_argument("--sheet", metavar="FILE.png", help="draw augmented samples, labelled")
+    cli.add_overwrite_argument(parser)
+    _add_settings(parser)
+
+    summary = "Write a data set as a few large files, which cluster file systems read faster."
+    parser = cli.add_command(kinds, "pack", run_pack, summary)
+    parser.add_argument("dir", metavar="DIR", help="the data set's folder")
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument(
+        "--short-side",
+        type=cli.positive,
+        metavar="PX",
+        help="shrink larger images to this short side; 256 suits training at 224",
+    )
+    parser.add_argument(
+        "--skip-unreadable", action="store_true", help="go on past images that cannot be read"
+    )
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE_OR_NAME", help="read it as this recipe would")
+    cli.add_set_argument(parser, "data.holdout=0.2")
+
+
+def _config(args: argparse.Namespace) -> Config:
+    base = load_recipe(args.config) if args.config else Config(data=DataConfig(crop="resized"))
+    config = override(base, cli.changes(args) | {"data.path": args.dir})
+    check(config)
+    return config
+
+
+def run_check(args: argparse.Namespace) -> int:
+    from input_pipeline.check import find_problems
+    from input_pipeline.errors import DataError, NotADatasetError
+    from input_pipeline.index import Problem
+    from resnet_jax.training.data import index_dataset, require_class_count, require_whole_batch
+    from resnet_jax.training.data_check import check_lines, check_record
+
+    config, dataset = _config(args), None
+    try:
+        dataset = index_dataset(config)
+    except NotADatasetError as error:
+        raise InputError(str(error)) from None
+    except DataError as error:
+        problems = [Problem("index", str(error), fatal=True)]
+    else:
+        sheet = _sheet_path(args, dataset) if args.sheet else None
+        with cli.progress("Decoding", sum(map(len, dataset.splits.values()))) as advance:
+            skip, workers = config.data.skip_unreadable, config.data.workers
+            problems = find_problems(
+                dataset, skip_unreadable=skip, workers=workers, advance=advance
+            )
+        try:
+            require_class_count(config, dataset)
+            if args.config or "batch_size" in cli.changes(args):
+                require_whole_batch(config, dataset)
+        except InputError as error:
+            problems.append(Problem("settings", str(error), fatal=True))
+        if sheet:
+            _draw_sheet(config, dataset, sheet)
+
+    record = check_record(dataset, problems, with_records=args.list)
+    if args.json:
+        print(cli.to_json(record))
+    else:
+        cli.print_lines(check_lines(record, all_problems=args.list))
+    return 0 if record["trainable"] else 1
+
+
+def _sheet_path(args: argparse.Namespace, dataset: "Dataset") -> Path:
+    from resnet_jax.training.contact_sheet import is_sheet
+
+    path = cli.user_path(args.sheet).absolute()
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--sheet takes a name that ends in .png or .jpg, not {args.sheet!r}.")
+    outputs.Guard(args.overwrite, sealed=[dataset.root]).check(path, "--sheet", is_sheet)
+    return path
+
+
+def _draw_sheet(config: Config, dataset: "Dataset", path: Path) -> None:
+    from input_pipeline.class_names import readable_names
+    from input_pipeline.errors import DataError
+    from resnet_jax.training.contact_sheet import SAMPLES, contact_sheet
+    from resnet_jax.training.preview import augmented_samples
+
+    config = override(config, {"data.skip_unreadable": True, "data.cache": "off"})
+    try:
+        sheet = contact_sheet(augmented_samples(config, dataset, SAMPLES), readable_names(dataset))
+    except (DataError, OSError) as error:
+        log.warning(f"Cannot draw {path}: {error}")
+        return
+    sheet.save(encoded := io.BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG")
+    outputs.write(path, encoded.getvalue())
+    log.info(f"Drew {path}")
+
+
+def run_pack(args: argparse.Namespace) -> int:
+    from input_pipeline.errors import DataError
+    from input_pipeline.pack import pack
+    from resnet_jax.training.data import describe_reading, find_dataset
+
+    config, out = _config(args), Path(os.path.abspath(os.path.expanduser(args.out)))
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and packing never overwrites. Name a new folder.")
+    dataset = find_dataset(config)
+    outputs.Guard(sealed=[dataset.root]).check_folder(out, "OUT")
+    for name, line in describe_reading(dataset):
+        log.info(f"{name}: {line}")
+    # A time limit should leave no more behind than Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with cli.progress("Packing", sum(map(len, dataset.splits.values()))) as advance:
+            packed = pack(
+                dataset,
+                out,
+                short_side=args.short_side,
+                skip_unreadable=args.skip_unreadable or config.data.skip_unreadable,
+                workers=config.data.workers,
+                advance=advance,
+            )
+    except (DataError, OSError) as error:
+        raise RunError(f"{error}\nNothing was written to {out}.") from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    for message in packed.unreadable:
+        log.warning(message)
+    if packed.unreadable:
+        log.warning("Train on this set with --set data.skip_unreadable=true.")
+    log.info(f"Packed {packed.images:,} images into {out}: {packed.bytes / 1e6:,.1f} MB.")
+    if args.json:
+        print(cli.to_json(packed))
+    return 0

@@ -1,0 +1,1 @@
+"""Finding the tiles of our kernels on a card."""

@@ -1,0 +1,89 @@
+"""A trained classifier, wherever it came from."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from input_pipeline.depth import PixelRange, describe_range
+from input_pipeline.fingerprint import Seen
+from resnet_jax.config import Config, ModelConfig
+from resnet_jax.models.initializers import Variables
+from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.registry import Model, build_model
+from resnet_jax.networks import MEAN_RGB, STD_RGB
+
+Pixels = Annotated[int, Meta(ge=1, le=8192)]
+Positive = Annotated[float, Meta(gt=0)]
+Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+"""In the order in which Pillow numbers them."""
+Task = Literal["classes", "binary", "multilabel", "regression"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize the short side, crop the centre square, divide by 255, and normalise.
+
+    The defaults are torchvision's for ImageNet.
+    """
+
+    size: Pixels = 224
+    short_side: Pixels = 256
+    interpolation: Interpolation = "bilinear"
+    mean: tuple[float, float, float] = MEAN_RGB
+    std: tuple[Positive, Positive, Positive] = STD_RGB
+    library: Literal["resnet-jax", "torchvision", "transformers"] = "resnet-jax"
+    """Whose rounding to follow in resizing and cropping. timm's are torchvision's."""
+    squash: bool = False
+    """The long side is resized to `short_side` too."""
+    pixel_range: PixelRange | None = None
+    """What becomes 0 to 255 in an image of more than 8 bits. With None, each has its own."""
+
+    def __post_init__(self) -> None:
+        if self.short_side < self.size:
+            raise ValueError(f"a crop of {self.size} px does not fit {self.short_side} px")
+
+    def __str__(self) -> str:
+        side = "each side" if self.squash else "short side"
+        text = f"{side} to {self.short_side} px, {self.interpolation}; centre {self.size} px"
+        return f"{text}; {describe_range(self.pixel_range)}" if self.pixel_range else text
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    stem: Literal["imagenet", "small"] = "imagenet"
+    width: Annotated[int, Meta(ge=1, le=1024)] = 64
+
+    def build(self, num_classes: int) -> Model:
+        """For inference, in float32."""
+        config = Config(model=ModelConfig(self.name, self.stem, self.width))  # type: ignore[arg-type]
+        return build_model(config, num_classes, ReferenceLayers(np.float32, train=False))
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Lets `evaluate` know the images that validated a run whose data had no split of its own."""
+
+    share: Annotated[float, Meta(gt=0, lt=1)]
+    file_names: str
+    """Their digest."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    architecture: Architecture
+    variables: Variables
+    """NumPy trees."""
+    classes: tuple[str, ...]
+    """As a data set names them, in label order."""
+    class_names: tuple[str, ...]
+    """As people do."""
+    preprocessing: Preprocessing
+    holdout: Holdout | None = None
+    task: Task = "classes"
+    """`binary` stands for a single output, which is here the second of two, beside a zero."""
+    seen: Seen | None = None
+    splits: str | None = None
+    """The run's `data.splits`."""

@@ -1,0 +1,66 @@
+"""Running Mosaic GPU kernels on a CPU, in JAX's interpreter."""
+
+import contextlib
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import pytest
+from jax._src.pallas.mosaic.interpret import shared_memory
+from jax._src.pallas.mosaic.interpret import utils as ranges
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
+from jax._src.state.types import TransposeTransform
+
+from resnet_jax.kernels.hopper import kernel, small_norm
+from resnet_jax.tabular import kernel as perceptron
+
+
+class _Transposed(tuple):
+    """A range of a buffer that is to be read with its two axes swapped."""
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Gives a function that says whether the latest kernel had a data race."""
+    _forget_kernels()
+    with pytest.MonkeyPatch.context() as patch:
+        if not hasattr(plgpu, "InterpretGPUParams"):
+            _teach_transposes(patch)
+        # Layouts say which thread holds which element, and the interpreter has no such threads.
+        patch.setattr(plgpu, "layout_cast", lambda x, layout: x)
+        patch.setattr(plgpu, "load", lambda ref, *index, **_: ref[...])
+        patch.setattr(plgpu, "broadcasted_iota", lambda *a, layout: jax.lax.broadcasted_iota(*a))
+        with params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True)):
+            yield lambda: gpu_callbacks.get_races().races_found
+    _forget_kernels()
+
+
+def _teach_transposes(patch):
+    """Before 0.11, a transposed buffer cannot be read, multiplied or written."""
+    to_range, read = ranges.to_range, shared_memory.SharedMemory.get_buffer_content
+
+    def to_marked_range(transforms):
+        plain = [t for t in transforms if not isinstance(t, TransposeTransform)]
+        return _Transposed(to_range(plain)) if len(plain) < len(transforms) else to_range(plain)
+
+    def read_marked(self, key, where, *rest, **named):
+        content, *more = read(self, key, tuple(where), *rest, **named)
+        return content.T if isinstance(where, _Transposed) else content, *more
+
+    def put_transposed(self, buffer, x):
+        buffer[...] = x.T
+
+    patch.setattr(perceptron._Half, "_put_transposed", put_transposed)
+    patch.setattr(perceptron, "_get_transposed", lambda buffer: buffer[...].T)
+    patch.setattr(ranges, "to_range", to_marked_range)
+    patch.setattr(shared_memory.SharedMemory, "get_buffer_content", read_marked)
+
+
+def _forget_kernels():
+    """One that was traced for the card keeps its layouts, and the other way round."""
+    for launch in (
+        kernel.launch,
+        small_norm.launch_forward,
+        small_norm.launch_backward,
+        perceptron.launch,
+    ):
+        launch.clear_cache()

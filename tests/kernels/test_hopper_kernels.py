@@ -1,0 +1,210 @@
+"""Every kernel against its plain reference: interpreted, lowered, and run on a Hopper card."""
+
+import contextlib
+import hashlib
+import random
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from resnet_jax.gpu.devices import hopper_card
+from resnet_jax.gpu.mosaic import distinct_kernels
+from resnet_jax.kernels.hopper import block_boundary, check, fusions, small_norm
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.kernel import launch
+from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
+from tests.compare import assert_same_function, assert_trees_close, value_and_gradients
+from tests.kernels.mosaic import interpreted
+
+BF16, TF32 = "bfloat16", "float32"
+ADDED = {"addend": True}
+GATED = {"addend": True, "other": True}
+
+# Between them: every feature, both element sizes, queues that wrap, and rows that fill no tile.
+CASES = [
+    (Shape("activate_centre", BF16, 192, 64, vectors=4, left=64, **ADDED), Tiles(64, 64, 1, 0, 2)),
+    (
+        Shape("widen", BF16, 136, 128, (64,), vectors=1, next_columns=64, **ADDED),
+        Tiles(64, 128, 1, 2, 1),
+    ),
+    (
+        Shape("narrow_back", BF16, 192, 128, (128,), masked=True, left=64, **ADDED),
+        Tiles(64, 64, 2, 3, 1),
+    ),
+    (
+        Shape("widen_back", TF32, 392, 64, (64, 64), other=True, vectors=4),
+        Tiles(128, 64, 1, 3, 1, resident=False),
+    ),
+]
+ON_THE_CARD = [
+    shape
+    for dtype in (BF16, TF32, "float16")
+    for shape in (
+        *(Shape(**vars(shape) | {"dtype": dtype}) for shape, _ in CASES),
+        Shape("moments", dtype, 64, 128, **ADDED),
+        Shape("norm_back", dtype, 64, 128, vectors=5, **GATED),
+        Shape("widen", dtype, 64, 512, (128, 256), vectors=1),
+    )
+]
+
+
+@pytest.fixture
+def card():
+    return hopper_card(jax.devices()[0]) or pytest.skip("needs a Hopper card")
+
+
+@pytest.fixture(params=["interpreted", pytest.param("card", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "card":
+        request.getfixturevalue("card")
+    with interpreted() if request.param == "interpreted" else contextlib.nullcontext():
+        yield
+
+
+@pytest.mark.parametrize(("shape", "tiles"), CASES, ids=[str(shape) for shape, _ in CASES])
+def test_a_pass_in_the_interpreter(shape, tiles):
+    assert fits(shape, tiles)
+    operands = check.sample(shape)
+    with interpreted() as raced:
+        results = jax.block_until_ready(launch(shape, tiles, 1, operands))
+        assert not raced() or shape.rows % tiles.rows  # an overlapping tile writes rows twice
+    assert check.error(shape, operands, results) < check.TOLERANCE
+
+
+@pytest.mark.parametrize(("shape", "tiles"), CASES, ids=[str(shape) for shape, _ in CASES])
+def test_a_pass_lowers_for_cuda(shape, tiles):
+    traced = launch.trace(shape, tiles, 132, shape.operands())
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_programs_kernels_are_found_once_each():
+    shape, tiles = CASES[0]
+
+    def thrice(operands):
+        return [launch(shape, tiles, blocks, operands) for blocks in (1, 2, 1)]
+
+    lowered = jax.jit(thrice).trace(shape.operands()).lower(lowering_platforms=("cuda",))
+    kernels = distinct_kernels(lowered)
+    assert len(kernels) == 2
+    assert all(hashlib.sha256(k["module"]).digest() == k["kernel_hash"] for k in kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ON_THE_CARD, ids=lambda shape: f"{shape.dtype} {shape}")
+@pytest.mark.parametrize("rows", [5 * 28 * 28, 64 * 28 * 28])
+def test_a_pass_on_the_card_is_right_and_repeats_its_bits(card, shape, rows):
+    shape = with_rows(shape, rows)
+    shape = shape if candidates(shape) else shape.plain
+    operands = check.sample(shape)
+    first, second = (
+        launch(shape, candidates(shape)[0], card.multiprocessors, operands) for _ in "12"
+    )
+    assert check.error(shape, operands, first) < check.TOLERANCE
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def test_the_check_notices_one_wrong_element_bit_or_sum():
+    shape = CASES[1][0]
+    operands = check.sample(shape)
+    right = jax.jit(partial(fusions.reference, fusions.WIDEN))(operands)
+    assert check.error(shape, operands, right) < check.TOLERANCE
+    for wrong in (
+        right._replace(next_value=right.next_value.at[135, 3].add(0.5)),
+        right._replace(next_value=right.next_value.at[0, 0].set(jnp.nan)),
+        right._replace(mask=right.mask.at[2, 7].set(right.mask[2, 7] ^ 1)),
+        right._replace(next_sums=(right.next_sums[0], 1.05 * right.next_sums[1])),
+    ):
+        assert check.error(shape, operands, wrong) > check.TOLERANCE
+
+
+@pytest.mark.parametrize("columns", [1, 33, 128])
+def test_masks_are_numpys_packed_bits(columns):
+    value = np.random.default_rng(columns).standard_normal((5, columns), np.float32)
+    words = np.ascontiguousarray(jax.jit(fusions.pack_mask)(value).T)
+    bits = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
+    np.testing.assert_array_equal(bits[:, :columns], value > 0)
+    np.testing.assert_array_equal(fusions.unpack_mask(words.T, columns), value > 0)
+
+
+def test_the_fullest_tiles_fit_the_shared_memory_that_mosaic_counts():
+    """Lowering refuses an overflow, so this checks the estimate against Mosaic's own sum."""
+    from resnet_jax.kernels.hopper.tiles import _shared_bytes
+
+    rng = random.Random(0)
+    for shape in rng.sample(ON_THE_CARD, 3):
+        shape = with_rows(shape.plain, 8 * rng.randrange(16, 10_000))
+        fullest = max(candidates(shape), key=partial(_shared_bytes, shape))
+        assert _shared_bytes(shape, fullest) > 190_000
+        launch.trace(shape, fullest, 132, shape.operands()).lower(lowering_platforms=("cuda",))
+
+
+def junction_arguments(pixels, width, projected, dtype=np.float64):
+    rng = np.random.default_rng(0)
+
+    def vector(size, mean):
+        return mean + 0.3 * rng.standard_normal(size)
+
+    def layer(depth):
+        weights = rng.standard_normal((depth, 4 * width)) / depth**0.5
+        return weights, vector(4 * width, 1), vector(4 * width, 0)
+
+    shortcut = rng.standard_normal((*pixels, (2 if projected else 4) * width)).clip(0)
+    block = block_boundary.Block(
+        (2 + rng.standard_normal((*pixels, width))).astype(dtype),
+        vector(width, 1),
+        vector(width, 0),
+        shortcut.astype(dtype),
+        (layer(width), *[layer(2 * width)] * projected),
+    )
+    return block, rng.standard_normal((4 * width, width)) / (4 * width) ** 0.5
+
+
+def through(run, block, next_weights):
+    wide, narrow, _ = block_boundary.finish(
+        run, None, block_boundary.prepare(run, None, block)[0], next_weights
+    )
+    return jnp.concatenate([wide, narrow], -1), None
+
+
+def plainly(block, next_weights):
+    return jnp.concatenate(block_boundary.junction_reference(block, next_weights), -1), None
+
+
+@pytest.mark.parametrize("projected", [False, True])
+def test_the_junctions_algebra_is_exact(projected):
+    arguments = junction_arguments((3, 5, 7), 6, projected)
+    assert_same_function(partial(through, Runner(lambda shape: None, 1)), plainly, *arguments)
+
+
+def test_the_junctions_values_and_gradients_through_the_kernels(place):
+    """In TF32's kernels, which the interpreter computes in float32. Three images of 4 x 6."""
+    arguments, met = junction_arguments((3, 4, 6), 64, False, np.float32), set()
+
+    def choose(shape):
+        met.add(shape.fusion)
+        widest = sorted(candidates(shape), key=lambda t: (t.warpgroups, -t.columns, t.stages))
+        return widest[0] if shape == shape.plain else None
+
+    results = value_and_gradients(partial(through, Runner(choose, 1)), *arguments)
+    with jax.default_matmul_precision("highest"):
+        expected = value_and_gradients(plainly, *arguments)
+    assert_trees_close(results[0], expected[0], 2e-3)
+    assert_trees_close(results, expected, 0.05)  # rounding tips a few ReLUs
+    assert len(met) == 7
+
+
+@pytest.mark.parametrize(("relu", "shortcut"), [(True, True), (False, False)])
+def test_the_strip_norm(place, relu, shortcut):
+    rng = np.random.default_rng(0)
+    x, added = 3 + rng.standard_normal((2, 3, 8, 8, 16), np.float32)
+    arguments = (x, *rng.standard_normal((2, 16), np.float32), added - 3 if shortcut else None)
+    expected = value_and_gradients(partial(small_norm.strip_norm_reference, relu=relu), *arguments)
+    results = value_and_gradients(partial(small_norm.strip_norm, relu=relu), *arguments)
+    assert_trees_close(results, expected, 1e-4)
+
+
+def test_the_strip_norm_in_half_precision(place):
+    assert 0 < check.strip_error(jnp.bfloat16, rows=128) < check.TOLERANCE
