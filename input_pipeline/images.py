@@ -20,7 +20,7 @@ _TASK_IMAGES = 64
 _TASK_BYTES = 10 * 2**20
 
 
-class Shelf(NamedTuple):
+class ImageCache(NamedTuple):
     """Decoded images of any size, in a sparse file in memory that every worker has open."""
 
     descriptor: int
@@ -74,7 +74,7 @@ class Images:
         return self._kept.take(indices, axis=0)
 
     def resized_crops(
-        self, indices: np.ndarray, draws: np.ndarray, flips: np.ndarray, shelf: Shelf | None
+        self, indices: np.ndarray, draws: np.ndarray, flips: np.ndarray, shelf: ImageCache | None
     ) -> np.ndarray:
         rows = zip(draws.tolist(), flips.tolist(), strict=True)
         return self._make(indices, _resized_crop, [(*row, shelf) for row in rows])
@@ -140,7 +140,12 @@ def _centre(out: np.ndarray, index: int, source: Source, short_side: int) -> Non
 
 
 def _resized_crop(
-    out: np.ndarray, index: int, source: Source, draws: list[float], flip: bool, shelf: Shelf | None
+    out: np.ndarray,
+    index: int,
+    source: Source,
+    draws: list[float],
+    flip: bool,
+    shelf: ImageCache | None,
 ) -> None:
     image = shelf.load(index, source) if shelf else source.load()[1]
     box = crops.random_resized_box(image.shape[0], image.shape[1], draws)

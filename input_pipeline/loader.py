@@ -14,7 +14,7 @@ import grain
 import numpy as np
 
 from input_pipeline import crops
-from input_pipeline.images import Images, Shelf, decoded_bytes
+from input_pipeline.images import ImageCache, Images, decoded_bytes
 from input_pipeline.index import Dataset
 from input_pipeline.randomness import Stream, epoch_order, uniform
 from input_pipeline.resources import usable_cpus, usable_memory_bytes
@@ -78,7 +78,7 @@ class Loader:
         if resized and room:
             train_bytes = decoded_bytes(dataset.train)
         self.cached = 0 < train_bytes <= room
-        self._shelf = Shelf(anonymous_file(), room) if resized and self.cached else None
+        self._shelf = ImageCache(anonymous_file(), room) if resized and self.cached else None
         if self._shelf:
             weakref.finalize(self, os.close, self._shelf.descriptor)
 

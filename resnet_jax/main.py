@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from resnet_jax.cluster import tasks
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 
 
 def launch(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def launch(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if not {"train", "sweep"} & set(argv[:1]):
         return main(argv)
-    stop = Stop(functools.partial(_report, "--json" in argv))
+    stop = PreemptionHandler(functools.partial(_report, "--json" in argv))
     stop.watch()
     from resnet_jax import console
 

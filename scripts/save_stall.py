@@ -13,7 +13,7 @@ from pathlib import Path
 
 from resnet_jax import cli
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.training import resume
 from resnet_jax.training import train as run
@@ -47,7 +47,7 @@ class EverySecondEpoch(WorkFolder):
 
 
 def measure(config: Config, workdir: Path) -> None:
-    stop, dataset = Stop(), find_dataset(config)
+    stop, dataset = PreemptionHandler(), find_dataset(config)
     alone = Cluster(stop, config.cluster.timeout_seconds)
     step, loader = run.prepare(config, dataset, alone)
     record = resume.new_record(step, dataset, alone.size)

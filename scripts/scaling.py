@@ -16,7 +16,7 @@ from resnet_jax import cli
 from resnet_jax.baselines.workload import OURS, Workload
 from resnet_jax.benchmark import conditions, jax_step
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import Error
 from resnet_jax.timing import Method
@@ -24,7 +24,7 @@ from resnet_jax.timing import Method
 
 def run(args: argparse.Namespace) -> None:
     config = cli.read_config(args)
-    with Cluster(Stop(), config.cluster.timeout_seconds) as cluster:
+    with Cluster(PreemptionHandler(), config.cluster.timeout_seconds) as cluster:
         devices = jax.device_count()
         config = override(config, {"batch_size": config.batch_size * devices})
         # A fixed count of steps: every process must do the same number.

@@ -24,7 +24,7 @@ from input_pipeline.layouts import open_dataset
 from resnet_jax.config import override
 from resnet_jax.recipes import load_recipe
 from resnet_jax.sweep.results import read_results
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing
 from tests.datasets import write_class_folders
 
@@ -68,7 +68,7 @@ def test_a_run_of_each_format_continues(stored, run, step, capsys):
 
 def test_weights_of_format_1_give_their_logits(tmp_path):
     unpack("exports-1", tmp_path)
-    trained = load_trained(str(tmp_path / "weights.safetensors"))
+    trained = load_pretrained(str(tmp_path / "weights.safetensors"))
     assert trained.architecture == Architecture("resnet18", "small", 1)
     assert trained.classes == trained.class_names == ("ant", "bee", "cat")
     assert trained.preprocessing == Preprocessing(16, 16, pixel_range=(0, 65535))

@@ -13,7 +13,7 @@ from resnet_jax.config import Config, public_settings
 from resnet_jax.errors import RunError
 from resnet_jax.gpu import amd_smi, nvml
 from resnet_jax.gpu.power import PowerMeter, Readers
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.timing import WARMUP_STEPS, Measurement, time_steps
 
 # `torch.compile`'s mode for each of ours, and whether we then capture the whole step in a graph.
@@ -88,7 +88,7 @@ def measure(
     if trace:
         (folder := Path(trace)).mkdir()
         traced_ms = _trace(step, wait, timing.steps_per_round, folder / _TRACE)
-        Facts(
+        ProfileMetadata(
             f"torch-{mode}",
             _TRACE,
             public_settings(config),

@@ -119,7 +119,7 @@ def measure(
         program = compile_program(
             lower(len(images)),
             mesh,
-            library_products=name not in (FLAX, BACK_ENDS["xla"]),
+            library_matmuls=name not in (FLAX, BACK_ENDS["xla"]),
             one_graph=graph,
             graphs=graph,
         )

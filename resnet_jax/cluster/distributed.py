@@ -19,7 +19,7 @@ import numpy as np
 from jax._src import distributed
 from jax.experimental import multihost_utils
 
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.cluster.tasks import this_task
 from resnet_jax.errors import Error, Interrupted, RunError
 
@@ -37,7 +37,7 @@ _meetings = itertools.count()
 class Cluster:
     """Enter before JAX's back end starts. For a process on its own, every method is trivial."""
 
-    def __init__(self, stop: Stop, timeout_seconds: int) -> None:
+    def __init__(self, stop: PreemptionHandler, timeout_seconds: int) -> None:
         self.task = this_task()
         self.rank, self.size, self.leads = self.task.rank, self.task.size, self.task.rank == 0
         self._stop, self._timeout = stop, timeout_seconds

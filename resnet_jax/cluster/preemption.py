@@ -37,7 +37,7 @@ def _print(message: str, status: int) -> None:
     print(message, file=sys.stderr)
 
 
-class Stop:
+class PreemptionHandler:
     def __init__(self, report: Report = _print) -> None:
         self.outcome = "No step was lost."
         """The sentence that follows the reason."""
@@ -93,7 +93,7 @@ class Stop:
         self._signal = self._signal or number
 
     def watch(self) -> None:
-        """Take over the process's signals for good, as the one `Stop` that `current` gives."""
+        """Take over the process's signals for good, as the one handler that `current` gives."""
         global _watching
         _watching, self._watched = self, True
         wakeups, writer = os.pipe()
@@ -143,9 +143,9 @@ class Stop:
             os._exit(status)
 
 
-_watching: Stop | None = None
+_watching: PreemptionHandler | None = None
 
 
-def current() -> Stop:
+def current() -> PreemptionHandler:
     """The command line's, or a new one that borrows the signals only while it guards."""
-    return _watching or Stop()
+    return _watching or PreemptionHandler()

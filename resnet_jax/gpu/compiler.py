@@ -27,16 +27,16 @@ def compile_program(
     lowered: jax.stages.Lowered,
     mesh: Mesh,
     *,
-    library_products: bool,
+    library_matmuls: bool,
     one_graph: bool = False,
     deterministic: bool = False,
     graphs: bool = True,
-    frugal: bool = False,
+    low_memory: bool = False,
     convolutions: bool = True,
 ) -> jax.stages.Compiled:
     """Compile for the mesh's devices. The first two choices matter on NVIDIA cards only.
 
-    `library_products` leaves matrix products to cuBLASLt, which adds the bias and the residual and
+    `library_matmuls` leaves matrix products to cuBLASLt, which adds the bias and the residual and
     applies the ReLU in the same kernel; XLA's own Triton kernels do not.
 
     `one_graph` launches the whole program as a CUDA graph whose independent kernels may overlap.
@@ -45,17 +45,17 @@ def compile_program(
     `deterministic` rules out atomic sums, and the autotuning that may choose anew in each process.
     Without `graphs`, a trace can tell which operation each kernel belongs to.
 
-    `frugal` has a CPU order the operations for little memory, as a GPU always does.
+    `low_memory` has a CPU order the operations for little memory, as a GPU always does.
     A program without `convolutions` is spared the start of cuDNN.
     """
     options: dict[str, Any] = {}
     if deterministic and mesh.devices.flat[0].platform == "gpu":
         options["xla_gpu_deterministic_ops"] = True
-    if frugal and mesh.devices.flat[0].platform == "cpu":
+    if low_memory and mesh.devices.flat[0].platform == "cpu":
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         options["xla_disable_hlo_passes"] = "cse_barrier_expander"  # it would drop the barriers
     if is_cuda(mesh.devices.flat[0]):
-        if library_products:
+        if library_matmuls:
             options["xla_gpu_enable_triton_gemm"] = False
         if not graphs:
             options["xla_gpu_enable_command_buffer"] = ""

@@ -27,7 +27,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ProfileMetadata:
     implementation: str
     trace: str
     """Relative to this file, like `layer_trace`."""
@@ -50,12 +50,12 @@ class Facts:
         paths.write_text(folder / FILE, msgspec.json.encode(self).decode())
 
 
-def read_facts(path: Path) -> Facts:
+def read_facts(path: Path) -> ProfileMetadata:
     try:
         with path.open("rb") as file:
             fields = msgspec.json.decode(file.read(_MAX_BYTES), type=dict[str, Any])
         refuse_newer(path, fields["format_version"], FORMAT_VERSION)
-        facts = msgspec.convert(fields, Facts)
+        facts = msgspec.convert(fields, ProfileMetadata)
         counts = [
             facts.settings.get(key, 1)
             for key in ("batch_size", "optimizer.accumulate", "data.workers")

@@ -7,7 +7,7 @@ from typing import Any
 from resnet_jax import cli, console
 from resnet_jax.benchmark.keeping import signals_interrupt
 from resnet_jax.cluster import tasks
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.hardware.record import PARTS
@@ -53,7 +53,9 @@ def run(args: argparse.Namespace) -> int:
     from resnet_jax.hardware.survey import survey
 
     leads = tasks.is_leader()
-    stop = Stop(lambda text, status: cli.fail(text, status, as_json=args.json and leads))
+    stop = PreemptionHandler(
+        lambda text, status: cli.fail(text, status, as_json=args.json and leads)
+    )
     stop.outcome, stop.advice = "Nothing was changed.", ""
     with (
         console.reserved(),

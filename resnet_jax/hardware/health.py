@@ -6,13 +6,13 @@ from resnet_jax.gpu import reading
 from resnet_jax.gpu.reading import Reading
 from resnet_jax.hardware.checks import Status
 
-Outcome = tuple[Status, str] | None
+LossOutput = tuple[Status, str] | None
 
 _NEAR_SLOWDOWN_C = 5
 _GRAVE = {reading.HARDWARE_SLOWDOWN, reading.OVERHEATING, reading.POWER_BRAKE}
 
 
-def _ecc(card: Reading) -> Outcome:
+def _ecc(card: Reading) -> LossOutput:
     if card.ecc_uncorrected:
         return "fail", f"{card.ecc_uncorrected:,} uncorrected since the driver was loaded"
     if card.ecc_corrected:
@@ -20,7 +20,7 @@ def _ecc(card: Reading) -> Outcome:
     return None if None in (card.ecc_corrected, card.ecc_uncorrected) else ("pass", "none")
 
 
-def _remapping(card: Reading) -> Outcome:
+def _remapping(card: Reading) -> LossOutput:
     if card.remap_failed:
         return "fail", "bad memory could not be replaced; the card needs service"
     if card.remap_pending:
@@ -30,7 +30,7 @@ def _remapping(card: Reading) -> Outcome:
     return None if card.remapped is None else ("pass", "none")
 
 
-def _throttling(card: Reading) -> Outcome:
+def _throttling(card: Reading) -> LossOutput:
     if card.throttles is None:
         return None
     causes = [cause for cause in card.throttles if cause != reading.POWER_CAP]
@@ -40,7 +40,7 @@ def _throttling(card: Reading) -> Outcome:
     return "pass", "only the power cap, as is usual under load" if card.throttles else "none"
 
 
-def _temperature(card: Reading) -> Outcome:
+def _temperature(card: Reading) -> LossOutput:
     if card.temperature_c is None:
         return None
     now, limit = card.temperature_c, card.slowdown_temperature_c
@@ -50,7 +50,7 @@ def _temperature(card: Reading) -> Outcome:
     return status, f"{now:.0f} C, and the card slows down at {limit:.0f} C"
 
 
-def _power(card: Reading) -> Outcome:
+def _power(card: Reading) -> LossOutput:
     limit, default = card.power_limit_w, card.default_power_limit_w
     if not (limit and default):
         return None
@@ -59,7 +59,7 @@ def _power(card: Reading) -> Outcome:
     return "pass", f"the limit is {limit:.0f} W, and the card's is {default:.0f} W"
 
 
-def _link(card: Reading) -> Outcome:
+def _link(card: Reading) -> LossOutput:
     pairs = {
         "generation": (card.pcie_generation, card.pcie_max_generation),
         "width": (card.pcie_width, card.pcie_max_width),
@@ -71,7 +71,7 @@ def _link(card: Reading) -> Outcome:
     return ("pass", text) if len(known) == len(pairs) else None
 
 
-def _processes(card: Reading) -> Outcome:
+def _processes(card: Reading) -> LossOutput:
     if card.processes is None:
         return None
     if card.processes == 0:
@@ -81,7 +81,7 @@ def _processes(card: Reading) -> Outcome:
     return "pass", "none"
 
 
-CHECKS: dict[str, Callable[[Reading], Outcome]] = {
+CHECKS: dict[str, Callable[[Reading], LossOutput]] = {
     "ECC errors": _ecc,
     "remapped rows": _remapping,
     "throttling": _throttling,

@@ -48,7 +48,7 @@ def zeros(device: Any, shape: tuple[int, ...], dtype: Any) -> Array:
 def compile_for(device: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     """With the maker's own library for matrix products."""
     mesh = Mesh(np.array([device]), (DATA_AXIS,))
-    return compile_program(jax.jit(function).lower(*arguments), mesh, library_products=True)
+    return compile_program(jax.jit(function).lower(*arguments), mesh, library_matmuls=True)
 
 
 class Repeated:

@@ -11,7 +11,7 @@ from input_pipeline.layouts.classes import Found, Labelled, assemble
 from input_pipeline.layouts.splits import ALL
 from resnet_jax.errors import InputError
 from resnet_jax.inference.classes import match_classes, number_classes
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 _NAMES = {"train": "the training split", "val": "the validation split", "test": "the test split"}
 _HELD_OUT = "the images that were held out of training"
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_images(
-    found: Found, trained: Trained, asked: str | None = None, *, by_number: bool = False
+    found: Found, trained: PretrainedModel, asked: str | None = None, *, by_number: bool = False
 ) -> tuple[Split, str]:
     """Labelled with the model's outputs, and what they are in words."""
     for problem in found.problems:
@@ -61,7 +61,7 @@ def _with_its_leak(split: Split, what: str, seen: Seen | None, *, asked: bool) -
 
 
 def _without_a_split(
-    found: Found, split: Split, trained: Trained, asked: str | None
+    found: Found, split: Split, trained: PretrainedModel, asked: str | None
 ) -> tuple[Split, str]:
     """`split` is a training split, or a whole folder, of which a run may have held some out."""
     called = "train" if "train" in found.splits else found.called
@@ -88,7 +88,7 @@ def _without_a_split(
     return split.select(unseen), what
 
 
-def _unseen(found: Found, split: Split, trained: Trained) -> tuple[np.ndarray | None, str]:
+def _unseen(found: Found, split: Split, trained: PretrainedModel) -> tuple[np.ndarray | None, str]:
     """The images that the model is known not to have trained on. None if the set is not its own."""
     seen, by_name = trained.seen, _held_out_by_name(found, trained)
     if by_name is not None and (not seen or _is_the_runs_validation(split.select(by_name), seen)):
@@ -112,7 +112,7 @@ def _unseen(found: Found, split: Split, trained: Trained) -> tuple[np.ndarray | 
     return held, _HELD_OUT if seen.validated_share == 1 else f"a sample of {_HELD_OUT}"
 
 
-def _held_out_by_name(found: Found, trained: Trained) -> np.ndarray | None:
+def _held_out_by_name(found: Found, trained: PretrainedModel) -> np.ndarray | None:
     """Those that the run's holdout would take here, if their names are the run's."""
     if not trained.holdout or set(found.training.classes) != set(trained.classes):
         return None

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from input_pipeline.class_names import imagenet_classes, is_imagenet_list
 from resnet_jax.errors import InputError
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 _LISTED = 8
 
 
 def match_classes(
-    wanted: Sequence[str], trained: Trained, listed: Sequence[str] = ()
+    wanted: Sequence[str], trained: PretrainedModel, listed: Sequence[str] = ()
 ) -> dict[str, int]:
     """Each one's output: by the exact name; else by a leading wnid, as in `n02085620-Chihuahua`;
     else by either of the model's names, in any letter case and with any separators.
@@ -61,7 +61,7 @@ def match_classes(
     return {name: indices[0] for name, indices in found.items()}
 
 
-def number_classes(wanted: Sequence[str], trained: Trained) -> dict[str, int]:
+def number_classes(wanted: Sequence[str], trained: PretrainedModel) -> dict[str, int]:
     """For labels that have no names, as in WebDataset."""
     outputs = {str(n): n for n in range(len(trained.classes))}
     if others := [repr(name) for name in wanted if _without_zeros(name) not in outputs]:

@@ -14,13 +14,13 @@ from input_pipeline.parallel import Sources, in_order
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import devices
 from resnet_jax.gpu.compiler import compile_program, enable_compile_cache
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 _BATCH_PIXELS = {"cpu": 16 * 224**2, "gpu": 128 * 224**2}
 _LARGEST_BATCH = 1024
 
 
-def classify(trained: Trained, sources: Sources, batch_size: int | None) -> Iterator[Any]:
+def classify(trained: PretrainedModel, sources: Sources, batch_size: int | None) -> Iterator[Any]:
     """For each image in order: float32 `[classes]`, or the sentence that says why it is unreadable.
 
     In true float32 on one device, so the answer does not depend on the card.
@@ -51,7 +51,7 @@ def classify(trained: Trained, sources: Sources, batch_size: int | None) -> Iter
         variables = jax.device_put(trained.variables, device)
         with jax.default_matmul_precision("highest"):
             lowered = jax.jit(log_probabilities).lower(variables, batch)
-        program = compile_program(lowered, mesh, library_products=True)
+        program = compile_program(lowered, mesh, library_matmuls=True)
         images = in_order(crop, sources)
         while items := list(itertools.islice(images, rows)):
             for row, item in enumerate(items):

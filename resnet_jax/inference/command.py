@@ -20,7 +20,7 @@ from resnet_jax.storage.outputs import Guard
 
 if TYPE_CHECKING:
     from input_pipeline.layouts.classes import Found
-    from resnet_jax.weights.pretrained import Trained
+    from resnet_jax.weights.pretrained import PretrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -96,9 +96,9 @@ def _is_for_tables(args: argparse.Namespace) -> bool:
     return is_table_model(Path(os.path.expanduser(args.weights)))
 
 
-def _load(args: argparse.Namespace) -> "Trained":
+def _load(args: argparse.Namespace) -> "PretrainedModel":
     from resnet_jax.sweep import records, results
-    from resnet_jax.training.trained import load_trained
+    from resnet_jax.training.trained import load_pretrained
 
     source = args.weights
     if records.is_sweep(workdir := Path(os.path.expanduser(source))):
@@ -107,10 +107,10 @@ def _load(args: argparse.Namespace) -> "Trained":
         log.info(f"Using member {number}.")
     elif args.member is not None:
         raise InputError(f"--member is for a sweep's folder, which {source} is not.")
-    return load_trained(source, latest=args.latest)
+    return load_pretrained(source, latest=args.latest)
 
 
-def _find_images(args: argparse.Namespace, load: Callable[[], "Trained"]) -> "Found":
+def _find_images(args: argparse.Namespace, load: Callable[[], "PretrainedModel"]) -> "Found":
     """A folder that needs `data.splits` gets that of the run, unless one is given."""
     from input_pipeline.layouts import find_images
     from resnet_jax.training.data import data_folder

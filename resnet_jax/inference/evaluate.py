@@ -9,7 +9,7 @@ import numpy as np
 from input_pipeline.index import Split
 from resnet_jax.errors import RunError
 from resnet_jax.inference.classifier import classify
-from resnet_jax.weights.pretrained import Preprocessing, Trained
+from resnet_jax.weights.pretrained import Preprocessing, PretrainedModel
 
 FORMAT_VERSION = 1
 CONFUSED_PAIRS = 50
@@ -52,7 +52,11 @@ class Evaluation:
 
 
 def evaluate(
-    trained: Trained, split: Split, what: str, batch_size: int | None, advance: Callable[[], None]
+    trained: PretrainedModel,
+    split: Split,
+    what: str,
+    batch_size: int | None,
+    advance: Callable[[], None],
 ) -> Evaluation:
     pairs: Counter[tuple[int, int]] = Counter()
     unreadable, loss, top5 = [], 0.0, 0

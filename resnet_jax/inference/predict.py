@@ -7,7 +7,7 @@ import numpy as np
 
 from input_pipeline.loose import LooseFiles
 from resnet_jax.inference.classifier import classify
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Unreadable:
 
 
 def predict(
-    trained: Trained, files: LooseFiles, top: int, batch_size: int | None = None
+    trained: PretrainedModel, files: LooseFiles, top: int, batch_size: int | None = None
 ) -> Iterator[Prediction | Unreadable]:
     files = LooseFiles(files.paths, trained.preprocessing.pixel_range)
     for file, answer in zip(files.paths, classify(trained, files, batch_size), strict=True):

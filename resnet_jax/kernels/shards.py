@@ -22,7 +22,7 @@ class Shards(NamedTuple):
     """Each `[devices, elements]`."""
 
 
-class Cutting:
+class Sharder:
     """Converts between `Shards` and trees with the structure and shapes of `like`."""
 
     def __init__(self, like: Any, devices: int) -> None:

@@ -10,7 +10,7 @@ from jax import Array
 from resnet_jax.kernels.norm import widen
 from resnet_jax.models.fused_resnet import Layers
 from resnet_jax.models.pieces import Branches, Chain, Conv, count_convs
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 
 TRUE_WIDTH = 64
 """The `model.width` at which a network has its published channels."""
@@ -83,7 +83,7 @@ class Classifier(nn.Module):
     width: int = TRUE_WIDTH
     dropout: float = 0.0
     dtype: Any = jnp.float32
-    recompute: Recompute = Recompute()
+    recompute: Remat = Remat()
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> Array:

@@ -10,7 +10,7 @@ from resnet_jax.kernels.norm import widen
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.hopper_layers import HopperLayers, OpenBlock
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 
 Layers = ReferenceLayers | FastLayers
 
@@ -68,7 +68,7 @@ class Stage(nn.Module):
     depth: int
     width: int
     stride: int
-    recompute: Recompute = Recompute()
+    recompute: Remat = Remat()
     blocks_before: int = 0
 
     @nn.compact
@@ -93,7 +93,7 @@ class ResNet(nn.Module):
     width: int = 64
     small_stem: bool = False
     dtype: Any = jnp.float32
-    recompute: Recompute = Recompute()
+    recompute: Remat = Remat()
 
     @nn.compact
     def __call__(self, images: Array) -> Array:

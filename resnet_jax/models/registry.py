@@ -6,7 +6,7 @@ from resnet_jax.models.classic import VGG16, AlexNet
 from resnet_jax.models.convnet import Classifier
 from resnet_jax.models.fused_resnet import ARCHITECTURES, Layers, ResNet
 from resnet_jax.models.inception import Inception3, Inception4
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 from resnet_jax.models.ssd import SSD300
 from resnet_jax.networks import NETWORKS
 
@@ -21,10 +21,10 @@ _CLASSIFIERS: dict[str, type[Classifier]] = {
 
 
 def build_model(
-    config: Config, num_classes: int, layers: Layers, recompute: Recompute | None = None
+    config: Config, num_classes: int, layers: Layers, recompute: Remat | None = None
 ) -> Model:
     name, width, dtype = config.model.name, config.model.width, PRECISIONS[config.precision].dtype
-    recompute = recompute or Recompute()
+    recompute = recompute or Remat()
     if name in ARCHITECTURES:
         small_stem = config.model.stem == "small"
         block, depths = ARCHITECTURES[name]
@@ -36,7 +36,7 @@ def build_model(
 
 
 def count_blocks(name: str) -> int:
-    """Those that `Recompute` counts, of which a ResNet's stem is the first."""
+    """Those that `Remat` counts, of which a ResNet's stem is the first."""
     if name in ARCHITECTURES:
         return 1 + sum(ARCHITECTURES[name][1])
     return len(_CLASSIFIERS.get(name, SSD300).blocks)

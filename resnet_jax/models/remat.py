@@ -14,7 +14,7 @@ import jax
 
 
 @dataclass(frozen=True)
-class Recompute:
+class Remat:
     blocks: int = 0
     """How many, from the first on: those hold the most bytes for their arithmetic."""
     offload: bool = False

@@ -15,7 +15,7 @@ from resnet_jax.models.classic import HALVING, vgg_block
 from resnet_jax.models.convnet import TRUE_WIDTH, Block
 from resnet_jax.models.fused_resnet import Layers
 from resnet_jax.models.pieces import Chain, Conv, same, valid
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 
 _IMAGE = 300
 FIRST_GAIN = 20.0
@@ -113,7 +113,7 @@ class SSD300(nn.Module):
     num_classes: int
     width: int = TRUE_WIDTH
     dtype: Any = jnp.float32
-    recompute: Recompute = Recompute()
+    recompute: Remat = Remat()
 
     @nn.compact
     def __call__(self, images: Array) -> Detections:

@@ -8,7 +8,7 @@ from typing import Any
 
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.cards import Card
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.usage import Usage
 from resnet_jax.profiling.devices import Device, Total, analyze_devices, totals
 from resnet_jax.profiling.diagnosis import Finding, diagnose
@@ -77,7 +77,7 @@ def analyze(path: Path, ceilings: Card | None = None) -> tuple[Analysis, Timelin
     return analysis, timeline
 
 
-def _layers(facts: Facts | None, folder: Path, ceilings: Card | None) -> Layers | None:
+def _layers(facts: ProfileMetadata | None, folder: Path, ceilings: Card | None) -> Layers | None:
     if facts and facts.layer_trace and (folder / facts.layer_trace).exists():
         try:
             return analyze_layers(
@@ -132,7 +132,10 @@ def _analyze_ranks(newest: Path, others: list[Path]) -> tuple[Analysis, Timeline
 
 
 def analyze_timeline(
-    name: str, timeline: Timeline, facts: Facts | None = None, layers: Layers | None = None
+    name: str,
+    timeline: Timeline,
+    facts: ProfileMetadata | None = None,
+    layers: Layers | None = None,
 ) -> Analysis:
     host, steps = Host(timeline), timeline.steps
     untraced_ms = steps * facts.step_ms if facts and facts.step_ms and steps else None

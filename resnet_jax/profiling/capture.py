@@ -10,14 +10,14 @@ import jax
 
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, public_settings
 from resnet_jax.errors import InputError
 from resnet_jax.gpu import devices, tracing
 from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.gpu.monitor import monitor
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.usage import Usage, mean_usage
 from resnet_jax.models.cost import train_flops_per_image
 from resnet_jax.networks import takes_tables
@@ -46,7 +46,7 @@ def capture(
         capture_table(config, folder, steps, nsys_report)
         return
     run.require_classifier(config)
-    alone = Cluster(stop := Stop(), config.cluster.timeout_seconds)
+    alone = Cluster(stop := PreemptionHandler(), config.cluster.timeout_seconds)
     if alone.size > 1:
         raise InputError("profile runs as one task. For several, use train with trace.steps.")
     dataset = find_dataset(config)
@@ -67,7 +67,7 @@ def capture(
         folder.mkdir(parents=True, exist_ok=True)
         with tracing.nsys_range() if nsys_report else tracing.jax_trace(folder):
             _, traced_seconds = _run_for(loop, steps, 0)
-        facts = Facts(
+        facts = ProfileMetadata(
             OURS,
             nsys_report or str(tracing.newest_trace(folder).relative_to(folder)),
             {

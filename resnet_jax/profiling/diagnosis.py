@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from resnet_jax.baselines.workload import OURS
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.usage import Usage
 from resnet_jax.profiling import idle, kinds, remedies
 from resnet_jax.profiling.devices import SMALL_KERNEL_NS, Device, Total, totals
@@ -75,7 +75,7 @@ def diagnose(
     timeline: Timeline,
     host: idle.Host,
     device: Device | None,
-    facts: Facts | None,
+    facts: ProfileMetadata | None,
     *,
     several: bool,
 ) -> tuple[str, list[Finding]]:
@@ -122,7 +122,7 @@ def _verdict(device: Device, top: _Suspect | None, several: bool) -> str:
     return f"No fault stands out: {state}, with {share:.0%} of that in {kind} kernels."
 
 
-def _no_kernels(timeline: Timeline, facts: Facts | None) -> str:
+def _no_kernels(timeline: Timeline, facts: ProfileMetadata | None) -> str:
     if facts and facts.machine.get("device") == "cpu":
         return "This run was on the CPU, so the trace has no device activity to diagnose."
     what = "no device activity but copies" if len(timeline.copies) else "no device activity"
@@ -133,7 +133,7 @@ def _no_kernels(timeline: Timeline, facts: Facts | None) -> str:
 
 
 def _idle_suspects(
-    timeline: Timeline, host: idle.Host, device: Device, facts: Facts | None
+    timeline: Timeline, host: idle.Host, device: Device, facts: ProfileMetadata | None
 ) -> Iterator[_Suspect]:
     lost = dict(device.idle_ms)
 
@@ -183,7 +183,7 @@ def _starts_up(timeline: Timeline, host: idle.Host, device: Device) -> bool:
     return before > 4 * after and before > 1e6 * idle_ms / 2 and idle_ms > device.untraced_ms / 10
 
 
-def _launch_suspect(device: Device, gaps: float, facts: Facts | None) -> _Suspect:
+def _launch_suspect(device: Device, gaps: float, facts: ProfileMetadata | None) -> _Suspect:
     small = device.small_kernel_share * device.compute_ms
     fact = f"the gaps between {device.kernels:,} launches take {gaps:,.1f} ms"
     fact += f", and kernels under {SMALL_KERNEL_NS // 1000} µs take {small:,.1f} ms"
@@ -193,7 +193,7 @@ def _launch_suspect(device: Device, gaps: float, facts: Facts | None) -> _Suspec
     return _Suspect(idle.LAUNCH, saves, fact, detail, estimated=True)
 
 
-def _kernel_suspects(device: Device, facts: Facts | None) -> Iterator[_Suspect]:
+def _kernel_suspects(device: Device, facts: ProfileMetadata | None) -> Iterator[_Suspect]:
     # Kernels on several streams may run at once, and then cost less than their sum.
     scale = device.kernel_busy_ms / max(device.kernel_sum_ms, 1e-9)
     layout = device.kinds_ms[kinds.LAYOUT]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from resnet_jax.gpu.cards import Card, Ceilings, ceilings
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.profiling.devices import totals
 from resnet_jax.profiling.timeline import Timeline
 
@@ -52,7 +52,9 @@ class Layers:
         return dict(sorted(sums.items(), key=lambda item: -item[1][0]))
 
 
-def analyze_layers(timeline: Timeline, facts: Facts, measured: Card | None = None) -> Layers:
+def analyze_layers(
+    timeline: Timeline, facts: ProfileMetadata, measured: Card | None = None
+) -> Layers:
     """`timeline` was read by operation."""
     devices = max(int(facts.machine.get("devices", 1)), 1)
     runs = max(timeline.steps, 1) * devices
@@ -85,7 +87,7 @@ def analyze_layers(timeline: Timeline, facts: Facts, measured: Card | None = Non
     return Layers(rows, dict(phases), share, peak, utilisation, sheet, own is not None)
 
 
-def _measured_ceilings(measured: Card, facts: Facts) -> Ceilings | None:
+def _measured_ceilings(measured: Card, facts: ProfileMetadata) -> Ceilings | None:
     device, precision = facts.machine.get("device"), facts.effective_precision
     found = measured.ceilings(precision) if measured.name == device else None
     if not found:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.cluster import slurm
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
@@ -40,7 +40,14 @@ def make_plan(
 
 @contextlib.contextmanager
 def claimed(
-    workdir: Path, plan: Plan, part: Part, stop: Stop, kind: str, *, fresh: bool, accept: bool
+    workdir: Path,
+    plan: Plan,
+    part: Part,
+    stop: PreemptionHandler,
+    kind: str,
+    *,
+    fresh: bool,
+    accept: bool,
 ) -> Iterator[tuple[Path, FolderLock]]:
     """The part's own folder, and the lock on it. A refusal changes nothing."""
     fresh = fresh and records.is_sweep(workdir) and not _begun_by_this_job(workdir)

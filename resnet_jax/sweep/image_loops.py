@@ -16,7 +16,7 @@ import numpy as np
 
 from input_pipeline.index import Dataset
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.errors import Interrupted
 from resnet_jax.gpu import allocator, devices, graphs
 from resnet_jax.gpu.compiler import enable_compile_cache
@@ -30,19 +30,21 @@ from resnet_jax.training.display import Display
 from resnet_jax.training.divergence import Diverged
 from resnet_jax.training.history import best_epoch
 from resnet_jax.training.loop import Loop
-from resnet_jax.training.numbers import Numbers, stack
-from resnet_jax.training.prefetch import Feed
-from resnet_jax.training.state import Totals, TrainState
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.optimizer import Hyperparameters, stack
+from resnet_jax.training.prefetch import Prefetcher
+from resnet_jax.training.state import Metrics, TrainState
+from resnet_jax.training.trained import load_pretrained
 from resnet_jax.training.workfolder import WorkFolder
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 _CURVES = ("train_loss", "val_loss", "train_acc", "val_acc")
 
 log = logging.getLogger(__name__)
 
 
-def train_here(members: dict[Member, Dataset], stop: Stop, at_once: int, neighbours: int) -> None:
+def train_here(
+    members: dict[Member, Dataset], stop: PreemptionHandler, at_once: int, neighbours: int
+) -> None:
     """Members that share a step: one after another, or vectorised `at_once` at a time.
 
     `neighbours` is the number of members that share this host's cores and memory.
@@ -52,7 +54,7 @@ def train_here(members: dict[Member, Dataset], stop: Stop, at_once: int, neighbo
     enable_compile_cache()
     step = SharedStep(first.config, len(members[first].classes), mesh)
     step = step.vectorisable() if at_once > 1 else step
-    read_weights = functools.cache(load_trained)
+    read_weights = functools.cache(load_pretrained)
     for start in range(0, len(queue), at_once):
         if stop.reason():
             raise stop.error()
@@ -75,13 +77,18 @@ class _MemberLoop(Loop):
     """The trainer's loop on a shared step. In a cohort it only validates, logs and saves."""
 
     def __init__(
-        self, step: SharedStep, loader: Any, folder: WorkFolder, start: resume.Start, stop: Stop
+        self,
+        step: SharedStep,
+        loader: Any,
+        folder: WorkFolder,
+        start: resume.Start,
+        stop: PreemptionHandler,
     ) -> None:
         alone = Cluster(stop, step.config.cluster.timeout_seconds)
         super().__init__(step, loader, Display(quiet=True), folder, alone, stop)
         self.loader, self.folder, self.config = loader, folder, step.config
         self.first_state, self._record = start.state, start.record
-        self.numbers = Numbers.of(step.config, loader.steps_per_epoch)
+        self.numbers = Hyperparameters.of(step.config, loader.steps_per_epoch)
         self._device_schedule = devices.put(self.numbers, step.replicated)
         self._evaluate = step.evaluator
         self._diverged = self._in_cohort = False
@@ -147,9 +154,9 @@ def _opened(
     shared: SharedStep,
     member: Member,
     dataset: Dataset,
-    stop: Stop,
+    stop: PreemptionHandler,
     neighbours: int,
-    read_weights: Callable[[str], Trained],
+    read_weights: Callable[[str], PretrainedModel],
 ) -> Iterator[_MemberLoop]:
     config, step = member.config, shared.for_member(member.config)
     with (
@@ -188,12 +195,12 @@ def _write_score(loop: _MemberLoop, number: int) -> records.Score:
 class _Cohort:
     """Members that take each step together. One that is over computes along, unheeded."""
 
-    def __init__(self, step: SharedStep, loops: list[_MemberLoop], stop: Stop) -> None:
+    def __init__(self, step: SharedStep, loops: list[_MemberLoop], stop: PreemptionHandler) -> None:
         self._step, self._loops, self._stop = step, loops, stop
         self._steps, self._position, self._epochs = loops[0].place
         self._state = step.stack_states([step.load(loop.first_state) for loop in loops])
         self._numbers = devices.put(stack([loop.numbers for loop in loops]), step.replicated)
-        self._no_totals = devices.put(stack([Totals()] * len(loops)), step.replicated)
+        self._no_totals = devices.put(stack([Metrics()] * len(loops)), step.replicated)
         self._compiled = step.compile_vectorised(self._state)
         step.evaluator.compile()
 
@@ -203,7 +210,7 @@ class _Cohort:
             self._feeds = []
             for loop in self._loops:
                 windows = loop.loader.train_windows(self._position, last, step.plan.window)
-                feed = Feed(opened.enter_context(windows), step.window_sharding)
+                feed = Prefetcher(opened.enter_context(windows), step.window_sharding)
                 self._feeds.append(opened.enter_context(feed))
             self._first, self._clock = self._position, time.perf_counter()
             while any(loop.goes_on for loop in self._loops):

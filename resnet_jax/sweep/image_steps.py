@@ -19,13 +19,12 @@ from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.training.compile import CompiledStep, TrainStep
 from resnet_jax.training.evaluate import Evaluator
 from resnet_jax.training.memory import Fit, MemoryPlan
-from resnet_jax.training.numbers import Numbers
-from resnet_jax.training.optimizer import head_only
+from resnet_jax.training.optimizer import Hyperparameters, head_only
 from resnet_jax.training.state import TrainState
 
 
 class SharedStep(TrainStep):
-    """In place of a `Schedule` it takes a member's `Numbers`."""
+    """In place of a `Schedule` it takes a member's `Hyperparameters`."""
 
     def __init__(self, config: Config, num_classes: int, mesh: Mesh) -> None:
         super().__init__(config, num_classes, mesh)
@@ -70,7 +69,7 @@ class SharedStep(TrainStep):
             program = compile_program(
                 self._lower(stacked, MemoryPlan(), count),
                 self.mesh,
-                library_products=self.plan.name != "reference",
+                library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound,
                 deterministic=self.config.deterministic,
             )
@@ -97,7 +96,7 @@ class SharedStep(TrainStep):
     ) -> jax.stages.Lowered:
         device_step: Any = self.device_step(memory)
 
-        def one(state: TrainState, numbers: Numbers, *window: Array) -> TrainState:
+        def one(state: TrainState, numbers: Hyperparameters, *window: Array) -> TrainState:
             optimizer = numbers.optimizer(self.config.optimizer)
             own = dataclasses.replace(
                 device_step,
@@ -117,7 +116,7 @@ class SharedStep(TrainStep):
         shaped = functools.partial(jax.ShapeDtypeStruct, sharding=self.replicated)
         numbers = jax.tree.map(
             lambda x: shaped((count,) if count else (), np.result_type(x)),
-            Numbers.of(self.config, 1),
+            Hyperparameters.of(self.config, 1),
         )
         with jax.default_matmul_precision(self._precision.products):
             return jax.jit(sharded, donate_argnums=0).lower(loaded, numbers, *windows)

@@ -87,7 +87,7 @@ def train_images(
     own: dict[Member, Found],
     workdir: Path,
     part: Path,
-    asked: stop.Stop,
+    asked: stop.PreemptionHandler,
     how: str,
     most: int | None,
 ) -> None:
@@ -121,7 +121,12 @@ def train_images(
 
 
 def _choose(
-    group: list[Member], classes: int, part: Path, asked: stop.Stop, how: str, most: int | None
+    group: list[Member],
+    classes: int,
+    part: Path,
+    asked: stop.PreemptionHandler,
+    how: str,
+    most: int | None,
 ) -> Trial:
     """A sweep that is continued keeps what it measured."""
     apart = group[0].config.resizing.start or group[0].config.variables != "replicated"

@@ -99,7 +99,9 @@ def train_table(
     return TrainResult(str(workdir), _kernels(config), early, best, history)
 
 
-def _tables(members: list[Member], workdir: Path, options: Options, asked: stop.Stop) -> None:
+def _tables(
+    members: list[Member], workdir: Path, options: Options, asked: stop.PreemptionHandler
+) -> None:
     if options.strategy not in ("auto", "vectorised"):
         raise InputError("Members on tables are always vectorised. --chunk 1 runs them in turn.")
     runs = rows_in(workdir, [member.config for member in members], fresh=options.fresh)
@@ -120,7 +122,9 @@ def _folders(files: Iterable[str | None]) -> set[Path]:
     }
 
 
-def _images(members: list[Member], workdir: Path, options: Options, asked: stop.Stop) -> None:
+def _images(
+    members: list[Member], workdir: Path, options: Options, asked: stop.PreemptionHandler
+) -> None:
     from resnet_jax.sweep import image_sweep  # it loads Grain
 
     members = image_sweep.with_their_weights_networks(members, workdir, fresh=options.fresh)
@@ -133,7 +137,7 @@ def _images(members: list[Member], workdir: Path, options: Options, asked: stop.
 
 
 def _claimed(
-    workdir: Path, plan: records.Plan, options: Options, asked: stop.Stop, kind: str
+    workdir: Path, plan: records.Plan, options: Options, asked: stop.PreemptionHandler, kind: str
 ) -> AbstractContextManager[tuple[Path, FolderLock]]:
     fresh, accept = options.fresh, options.accept_changes
     return folder.claimed(workdir, plan, options.part, asked, kind, fresh=fresh, accept=accept)

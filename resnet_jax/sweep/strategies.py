@@ -9,7 +9,7 @@ import numpy as np
 
 from input_pipeline.resources import usable_cpus
 from resnet_jax.baselines.workload import RATE, Workload
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import RunError
 from resnet_jax.gpu import allocator, devices
@@ -18,8 +18,7 @@ from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.workers import in_processes, meet_the_others
 from resnet_jax.timing import WARMUP_STEPS, Method
-from resnet_jax.training.numbers import Numbers, stack
-from resnet_jax.training.optimizer import Schedule
+from resnet_jax.training.optimizer import Hyperparameters, Schedule, stack
 
 TRIAL_SECONDS = 3.0
 WORTHWHILE = 1.05
@@ -36,7 +35,7 @@ def at_once(strategy: str, members: int, most: int | None) -> int:
 
 
 def measure(
-    config: Config, classes: int, members: int, most: int | None, stop: Stop
+    config: Config, classes: int, members: int, most: int | None, stop: PreemptionHandler
 ) -> list[Trial]:
     """The loop first. A failure of another strategy is its result."""
     trials, several_gpus = [], False
@@ -75,7 +74,7 @@ def _trial(given: dict[str, Any], classes: int, vectorised: int) -> tuple[float,
     step, on_cpu = SharedStep(config, classes, mesh), mesh.devices.flat[0].platform == "cpu"
     step = step.vectorisable() if vectorised else step
     state = step.load(step.initial_state())
-    numbers = Numbers.of(config, 1)._replace(schedule=Schedule.constant(RATE))
+    numbers = Hyperparameters.of(config, 1)._replace(schedule=Schedule.constant(RATE))
     batch = Workload(config, classes, Method()).synthetic_batch()
     window = devices.put(
         tuple(np.stack([x] * step.plan.window) for x in batch), step.window_sharding

@@ -18,7 +18,7 @@ from typing import Any
 
 from resnet_jax import console, errors
 from resnet_jax.benchmark.faults import summarise
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.gpu import check as gpu_check
 
 _SHARE_OF_THE_CARD = 0.75
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.02
 
 
 def in_processes(
-    function: Callable[..., Any], calls: Sequence[dict[str, Any]], stop: Stop
+    function: Callable[..., Any], calls: Sequence[dict[str, Any]], stop: PreemptionHandler
 ) -> list[Any]:
     """The results of `function(**call)`. If one fails, the others are asked to save and stop.
 
@@ -86,7 +86,7 @@ def _stop_with_the_parent() -> None:
 
 
 def _serve(place: Path) -> int:
-    (stop := Stop(lambda message, status: None)).watch()
+    (stop := PreemptionHandler(lambda message, status: None)).watch()
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
     console.outlive_the_log()
     console.show_log_messages()

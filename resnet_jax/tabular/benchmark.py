@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 from resnet_jax import timing
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, override, public_settings, settings
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.compiler import enable_compile_cache
@@ -74,7 +74,11 @@ def bench_sweep(
     image_config: Config,
     skip: Collection[str],
 ) -> SweepBenchmark:
-    record, stop, given = SweepBenchmark(public_settings(config), members), Stop(), settings(config)
+    record, stop, given = (
+        SweepBenchmark(public_settings(config), members),
+        PreemptionHandler(),
+        settings(config),
+    )
 
     @contextlib.contextmanager
     def part(name: str) -> Iterator[None]:

@@ -14,7 +14,7 @@ from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.gpu.monitor import monitor
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.usage import Usage, mean_usage
 from resnet_jax.tabular.data import find_rows
 from resnet_jax.tabular.epoch import TableEpoch
@@ -52,7 +52,7 @@ def capture_table(config: Config, folder: Path, steps: int, nsys_report: str | N
     folder.mkdir(parents=True, exist_ok=True)
     with tracing.nsys_range() if nsys_report else tracing.jax_trace(folder):
         traced_ms = step_ms(math.ceil(steps / epoch.steps))
-    Facts(
+    ProfileMetadata(
         OURS,
         nsys_report or str(tracing.newest_trace(folder).relative_to(folder)),
         public_settings(config),

@@ -29,11 +29,10 @@ from resnet_jax.tabular.mlp import (
     takes_our_kernel,
 )
 from resnet_jax.tabular.shuffle import shuffled
-from resnet_jax.training.numbers import Numbers, stack
-from resnet_jax.training.optimizer import build_optimizer
+from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, stack
 from resnet_jax.training.sharding import Replicated
-from resnet_jax.training.state import Totals, TrainState, zeros_of
-from resnet_jax.training.step import DeviceStep, Outcome
+from resnet_jax.training.state import Metrics, TrainState, zeros_of
+from resnet_jax.training.step import DeviceStep, LossOutput
 
 _VAL_BLOCK = 1024
 _STEPS_A_GRAPH = 4
@@ -63,7 +62,7 @@ class Report(NamedTuple):
 class _Given(NamedTuple):
     """What stays the same for one run. Rows are positions in the pool of all tables."""
 
-    numbers: Numbers
+    numbers: Hyperparameters
     train: Any
     train_count: Any
     val: Any
@@ -88,11 +87,11 @@ class Regression:
     def errors(self, params: Any, rows: Array) -> Array:
         return (apply_mlp(params, rows[:, :-1], self.dtype) - rows[:, -1]) ** 2
 
-    def outcome(self, variables: Any, examples: Array) -> Outcome:
+    def outcome(self, variables: Any, examples: Array) -> LossOutput:
         params = variables["params"]
         if self.one_kernel:
-            return Outcome(squared_error_in_one_kernel(params, examples), jnp.zeros(()), {})
-        return Outcome(self.errors(params, examples).mean(), jnp.zeros(()), {})
+            return LossOutput(squared_error_in_one_kernel(params, examples), jnp.zeros(()), {})
+        return LossOutput(self.errors(params, examples).mean(), jnp.zeros(()), {})
 
 
 class TableEpoch:
@@ -181,7 +180,7 @@ class TableEpoch:
             return compile_program(
                 self.lower(*arguments),
                 self.mesh,
-                library_products=True,  # tuning a Triton kernel for each would outlast the training
+                library_matmuls=True,  # tuning a Triton kernel for each would outlast the training
                 one_graph=True,
                 convolutions=False,
                 deterministic=self._config.deterministic,
@@ -197,7 +196,7 @@ class TableEpoch:
     def _given(self, run: Rows) -> _Given:
         start, stopping = self._starts[id(run.table)], run.config.early_stopping
         return _Given(
-            Numbers.of(run.config, run.steps),
+            Hyperparameters.of(run.config, run.steps),
             np.resize(run.train + start, self._train_rows).astype(np.int32),
             np.int32(len(run.train)),
             np.resize(run.val + start, self._val_shape).astype(np.int32),
@@ -271,7 +270,7 @@ class TableEpoch:
             (state, _), _ = jax.lax.scan(one, (state, fetch(rows[0])), turns, unroll=unroll)
             return state
 
-        first = before.state._replace(totals=Totals())
+        first = before.state._replace(totals=Metrics())
         if task.one_kernel:
             return self._variables.held(all_steps(self._variables.trees(first), _STEPS_A_GRAPH))
         return all_steps(first, 1)

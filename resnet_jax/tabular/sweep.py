@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from input_pipeline.resources import usable_memory_bytes
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import allocator, devices
@@ -29,7 +29,7 @@ from resnet_jax.tabular.data import Rows, find_rows, is_constant
 from resnet_jax.tabular.epoch import Progress, Report, TableEpoch
 from resnet_jax.tabular.states import TableStates
 from resnet_jax.text import first_few, printable
-from resnet_jax.training.numbers import stack
+from resnet_jax.training.optimizer import stack
 
 _LINE_SECONDS = 5.0
 _TABLES_SHOWN, _NAMES_SHOWN = 20, 50
@@ -58,8 +58,10 @@ def data_of(runs: list[Rows]) -> list[tuple[str, tuple[str, ...]]]:
     return [found[id(run.table)] for run in runs]
 
 
-def train_tables(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: int | None) -> None:
-    """Takes each member, by its number, from its save to its end. Raises `Stop.error` if asked."""
+def train_tables(
+    runs: dict[int, Rows], states: TableStates, stop: PreemptionHandler, chunk: int | None
+) -> None:
+    """Takes each member, by its number, from its save to its end. A stop raises `Interrupted`."""
     if any(run.table.whole for run in runs.values()):
         log.warning(
             "This run began with every column and row of its table, and keeps them. "
@@ -147,7 +149,9 @@ def _most_at_once(epoch: TableEpoch, config: Config) -> int:
     return min(room // epoch.bytes_per_run * epoch.mesh.size, on_host)
 
 
-def _train_group(runs: dict[int, Rows], states: TableStates, stop: Stop, chunk: int | None) -> None:
+def _train_group(
+    runs: dict[int, Rows], states: TableStates, stop: PreemptionHandler, chunk: int | None
+) -> None:
     numbers, config = list(runs), next(iter(runs.values())).config
     mesh = member_mesh(config, min(len(runs), chunk or len(runs)))
     enable_compile_cache()
@@ -203,7 +207,7 @@ class _Chunk:
         self._units = np.array([run.deviation[-1] ** 2 for run in self._runs])
         self._reports: list[tuple[Report, float]] = []
 
-    def train(self, program: jax.stages.Compiled, stop: Stop, title: str) -> None:
+    def train(self, program: jax.stages.Compiled, stop: PreemptionHandler, title: str) -> None:
         pairs = list(zip(self._runs, self._scores, strict=True))
         epochs = max(run.config.epochs - score.epochs for run, score in pairs)
         interval = self._runs[0].config.checkpoint.every_seconds or math.inf

@@ -15,7 +15,7 @@ from input_pipeline.randomness import Stream, uniform
 from input_pipeline.text_tables import name_key
 from resnet_jax.tabular.columns import ENDINGS, as_text, open_columns
 from resnet_jax.tabular.numbers import has_decimal_commas, numbers
-from resnet_jax.tabular.totals import TOTAL, Totals, find_totals
+from resnet_jax.tabular.totals import TOTAL, Metrics, find_totals
 
 LARGEST = 1e30
 """Differences of larger numbers could overflow float32."""
@@ -84,7 +84,7 @@ def read_table(
                 why = f" {name} names the rows, and is an input only if data.inputs lists it."
             raise DataError(f"{path} needs at least one input, and {target!r} cannot be one.{why}")
         values, lines = file.numbers(places := first + last)
-        totals = Totals([]) if whole else find_totals(values, file.texts(len(values)))
+        totals = Metrics([]) if whole else find_totals(values, file.texts(len(values)))
         if totals.doubtful:
             row, label = totals.doubtful
             raise DataError(

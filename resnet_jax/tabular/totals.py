@@ -18,13 +18,13 @@ _ROUNDING = 0.01
 """Of the root of a column's sum of squares: how far its rounded cells may move its sum."""
 
 
-class Totals(NamedTuple):
+class Metrics(NamedTuple):
     rows: list[int]
     doubtful: tuple[int, str] | None = None
     """A row that is labelled as a summary but does not add up, and its label."""
 
 
-def find_totals(values: np.ndarray, texts: Iterable[list[str]]) -> Totals:
+def find_totals(values: np.ndarray, texts: Iterable[list[str]]) -> Metrics:
     """`values` is `[rows, columns]`, with NaN for no number. `texts` are columns of labels."""
     named, outer = dict[int, str](), dict[int, str]()
     for cells in texts:
@@ -37,20 +37,20 @@ def find_totals(values: np.ndarray, texts: Iterable[list[str]]) -> Totals:
         for marked in (set(named), set(named) & {0, last}):  # with subtotals, or else without
             rows = sorted(marked | set(outer))
             if marked and _all_add_up(values, rows, marked):
-                return Totals(rows)
+                return Metrics(rows)
         for row, label in named.items():
             if _SUBTOTAL.fullmatch(label):
-                return Totals([], (row, label))
+                return Metrics([], (row, label))
         if outer:
             others = np.delete(values, list(outer), axis=0)
             if any(_adds_up(values[n], others) or _is_mean(values[n], others) for n in outer):
-                return Totals(sorted(outer))
-            return Totals([], min(outer.items()))
+                return Metrics(sorted(outer))
+            return Metrics([], min(outer.items()))
         largest = np.nan_to_num(np.abs(values[:, [0, -1]])).argmax(axis=0).tolist()
         for row in dict.fromkeys([last, 0, *largest]):
             if _is_plainly_the_sum(values[row], np.delete(values, row, axis=0)):
-                return Totals([row])
-    return Totals([])
+                return Metrics([row])
+    return Metrics([])
 
 
 def _outer_summaries(cells: list[str]) -> dict[int, str]:

@@ -25,7 +25,7 @@ from resnet_jax.models.hopper_plan import kernel_advice
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model
-from resnet_jax.training.memory import Fit, MemoryPlan, Need, choose_plan
+from resnet_jax.training.memory import Fit, MemoryEstimate, MemoryPlan, choose_plan
 from resnet_jax.training.optimizer import Schedule, build_optimizer, head_only
 from resnet_jax.training.sharding import ParameterServer, Replicated
 from resnet_jax.training.state import TrainState
@@ -185,7 +185,7 @@ class TrainStep:
     def _compile_to_fit(self, loaded: TrainState, graphs: bool) -> tuple[Fit, jax.stages.Compiled]:
         latest: list[jax.stages.Compiled] = []
 
-        def measure(config: Config, memory: MemoryPlan) -> Need:
+        def measure(config: Config, memory: MemoryPlan) -> MemoryEstimate:
             step = self if config == self.config else TrainStep(config, self.num_classes, self.mesh)
             latest.clear()
             try:
@@ -193,7 +193,7 @@ class TrainStep:
             except Exception as error:  # autotuning allocates each operation's buffers
                 if not is_out_of_memory(error):
                     raise
-            return Need(*_largest_of_all_processes(step._need(loaded, *latest)))
+            return MemoryEstimate(*_largest_of_all_processes(step._need(loaded, *latest)))
 
         (limit,) = _largest_of_all_processes([-(limit_bytes(self.config, self.mesh) or math.inf)])
         allowed = int(-limit) if math.isfinite(limit) else None
@@ -209,21 +209,25 @@ class TrainStep:
             return compile_program(
                 self.lower(loaded, memory),
                 self.mesh,
-                library_products=self.plan.name != "reference",
+                library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
                 deterministic=self.config.deterministic,
                 graphs=graphs,
-                frugal=memory != MemoryPlan(),
+                low_memory=memory != MemoryPlan(),
             )
 
-    def _need(self, loaded: TrainState, program: jax.stages.Compiled | None = None) -> Need:
+    def _need(
+        self, loaded: TrainState, program: jax.stages.Compiled | None = None
+    ) -> MemoryEstimate:
         """Beside the step's own memory, a run holds the copy of the state that is being saved."""
         state = _bytes_on_a_device(loaded) + sum(leaf.nbytes for leaf in jax.tree.leaves(loaded))
         inputs = _WINDOWS_ALIVE * _bytes_on_a_device(self._window_shapes())
         if program is None:
-            return Need(state, inputs, math.inf)
+            return MemoryEstimate(state, inputs, math.inf)
         analysis: Any = program.memory_analysis()
-        return Need(state, inputs, _FRAGMENTATION * analysis.temp_size_in_bytes if analysis else 0)
+        return MemoryEstimate(
+            state, inputs, _FRAGMENTATION * analysis.temp_size_in_bytes if analysis else 0
+        )
 
     def _window_shapes(self) -> tuple[Any, ...]:
         rows = (self.plan.window, self.config.batch_size)

@@ -18,7 +18,7 @@ from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
-from resnet_jax.training.prefetch import Feed
+from resnet_jax.training.prefetch import Prefetcher
 from resnet_jax.training.step import sum_over_parts
 
 
@@ -52,7 +52,10 @@ class Evaluator:
         """Either callback may end the evaluation by raising."""
         variables, lead = {"params": params, "batch_stats": batch_stats}, self._step.plan.lead
         program, sums = self.compile(), []
-        with loader.val_batches() as batches, Feed(batches, self._split, while_starved) as feed:
+        with (
+            loader.val_batches() as batches,
+            Prefetcher(batches, self._split, while_starved) as feed,
+        ):
             for number in range(loader.val_steps):
                 between_batches()
                 sums.append(program(variables, *feed.next()))
@@ -80,7 +83,7 @@ class Evaluator:
                 jax.ShapeDtypeStruct((rows,), np.int32),
             )
         self._compiled = compile_program(
-            lowered, step.mesh, library_products=True, deterministic=step.config.deterministic
+            lowered, step.mesh, library_matmuls=True, deterministic=step.config.deterministic
         )
         return self._compiled
 

@@ -13,8 +13,8 @@ from resnet_jax.errors import InputError, RunError
 from resnet_jax.networks import MEAN_RGB, STD_RGB
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.trained import load_trained, newest_record
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.training.trained import load_pretrained, newest_record
+from resnet_jax.weights.pretrained import PretrainedModel
 
 _ARCHITECTURE = ("model.name", "model.stem", "model.width")
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def find_weights(
     config: Config, run: Path | None
-) -> tuple[dict[str, object], Callable[[], Trained] | None]:
+) -> tuple[dict[str, object], Callable[[], PretrainedModel] | None]:
     """The settings that the weights decide, and a function that gives the weights.
 
     A `run` that has begun has both in its checkpoints, so it continues without file or network.
@@ -37,8 +37,8 @@ def find_weights(
     if Checkpoints(folder := Path(os.path.expanduser(source))).newest_first():
         saved = newest_record(folder)[1].settings
         decided = {key: saved[key] for key in _ARCHITECTURE}
-        return _announced(config, decided), lambda: load_trained(source)
-    trained = load_trained(source)
+        return _announced(config, decided), lambda: load_pretrained(source)
+    trained = load_pretrained(source)
     mean, std = trained.preprocessing.mean, trained.preprocessing.std
     if not np.allclose((mean, std), (MEAN_RGB, STD_RGB), atol=1e-3):
         raise InputError(
@@ -73,7 +73,7 @@ def as_trained(config: Config) -> Config:
         return config
 
 
-def start_from(trained: Trained, state: TrainState, classes: Sequence[str]) -> TrainState:
+def start_from(trained: PretrainedModel, state: TrainState, classes: Sequence[str]) -> TrainState:
     """`state`, which is new, with the trained variables. Its own head stays for other classes."""
     params = dict(trained.variables["params"])
     if sorted(classes) == sorted(trained.classes):

@@ -11,21 +11,21 @@ import numpy as np
 from input_pipeline.errors import DataError
 from input_pipeline.loader import Loader
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.gpu import graphs
 from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.devices import put
-from resnet_jax.training.ballot import Ballot
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.display import Display
 from resnet_jax.training.divergence import StepWatch, diverged, require_finite, validates
 from resnet_jax.training.evaluate import Evaluator
 from resnet_jax.training.history import Epoch
 from resnet_jax.training.optimizer import Schedule
-from resnet_jax.training.prefetch import Feed
+from resnet_jax.training.preemption_sync import PreemptionSync
+from resnet_jax.training.prefetch import Prefetcher
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.resizing import size_in_epoch
-from resnet_jax.training.state import Totals, TrainState
+from resnet_jax.training.state import Metrics, TrainState
 from resnet_jax.training.workfolder import Keeper
 
 
@@ -43,19 +43,19 @@ class Loop:
         display: Display,
         keeper: Keeper,
         cluster: Cluster,
-        stop: Stop,
+        stop: PreemptionHandler,
     ) -> None:
         self._step, self._loader, self._display = step, loader, display
         self._keeper, self._cluster, self._stop = keeper, cluster, stop
         self._schedule = Schedule.of(step.config, loader.steps_per_epoch)
         self._device_schedule = put(self._schedule, step.replicated)
-        self._no_totals = put(Totals(), step.replicated)
+        self._no_totals = put(Metrics(), step.replicated)
         self._evaluate = Evaluator(step)
         self._watch = StepWatch(step.plan.lead)
-        self._ballot = Ballot(step.mesh, step.plan.lead)
+        self._ballot = PreemptionSync(step.mesh, step.plan.lead)
 
     def run(self, state: TrainState, record: RunRecord) -> RunRecord:
-        """If asked to stop, saves and raises `Stop.error`."""
+        """If asked to stop, saves and raises `PreemptionHandler.error`."""
         config = self._step.config
         with (
             self.begun(state, record, config.epochs * self._loader.steps_per_epoch),
@@ -89,7 +89,7 @@ class Loop:
         self._first = self._position = int(state.step)
         with (
             self._loader.train_windows(self._first, last, step.plan.window) as windows,
-            Feed(windows, step.window_sharding, self._stop_if_alone) as self._feed,
+            Prefetcher(windows, step.window_sharding, self._stop_if_alone) as self._feed,
         ):
             self._compile_start = time.perf_counter()
             self._compiled = step.compile(self._state)

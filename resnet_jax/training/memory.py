@@ -14,7 +14,7 @@ from resnet_jax.config import Config
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.allocator import GIB
 from resnet_jax.models.registry import count_blocks
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 from resnet_jax.networks import NETWORKS
 
 _RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class MemoryPlan:
     parts: int = 1
     """Micro-batches, within each part that `optimizer.accumulate` asks for."""
-    recompute: Recompute = Recompute()
+    recompute: Remat = Remat()
 
     def __str__(self) -> str:
         blocks = self.recompute.blocks
@@ -40,7 +40,7 @@ class MemoryPlan:
         return ", ".join(filter(None, measures)) or "plain"
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Bytes on each device. `scratch` is infinite if the compiler itself ran out of memory."""
 
     state: float
@@ -63,7 +63,7 @@ class Fit:
         return f"{self.plan}: {_amount(self.needed_bytes)}{limit}"
 
 
-Measure = Callable[[Config, MemoryPlan], Need]
+Measure = Callable[[Config, MemoryPlan], MemoryEstimate]
 
 
 def choose_plan(
@@ -106,27 +106,32 @@ def _plans(config: Config, platform: str, devices: int) -> list[MemoryPlan]:
     """From the cheapest to the leanest."""
     blocks, choice = count_blocks(config.model.name), config.memory.plan
     if choice != "auto":
-        return [MemoryPlan(1, Recompute(0 if choice == "plain" else blocks, choice == "offload"))]
+        return [MemoryPlan(1, Remat(0 if choice == "plain" else blocks, choice == "offload"))]
     rows = config.batch_size // (devices * config.optimizer.accumulate)
     most = _MOST_PARTS_ON_CPU if platform == "cpu" else rows
     if NETWORKS[config.model.name].batch_norm:  # its statistics would be those of each part
         most = 1
     plans = [MemoryPlan(parts) for parts in range(1, most + 1) if rows % parts == 0]
     counts = sorted({math.ceil(share * blocks) for share in _RECOMPUTED_SHARES})
-    recomputes = [Recompute(count) for count in counts]
+    recomputes = [Remat(count) for count in counts]
     if platform != "cpu":
-        recomputes.append(Recompute(blocks, offload=True))
+        recomputes.append(Remat(blocks, offload=True))
     return plans + [MemoryPlan(plans[-1].parts, recompute) for recompute in recomputes]
 
 
-def _at_best(plan: MemoryPlan, tried: MemoryPlan, need: Need) -> float:
+def _at_best(plan: MemoryPlan, tried: MemoryPlan, need: MemoryEstimate) -> float:
     """A bound on what `plan` needs, from another's need, that spares hopeless compilations."""
     comparable = plan.recompute == tried.recompute and math.isfinite(need.scratch)
     return need.state + need.inputs + (need.scratch * tried.parts / plan.parts if comparable else 0)
 
 
 def _batch_that_fits(
-    config: Config, platform: str, devices: int, limit: float, measure: Measure, need: Need
+    config: Config,
+    platform: str,
+    devices: int,
+    limit: float,
+    measure: Measure,
+    need: MemoryEstimate,
 ) -> int | None:
     unit = devices * config.optimizer.accumulate
     units, caution = config.batch_size // unit, 1.0

@@ -1,5 +1,6 @@
 """The optimizer and its learning-rate schedule."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -67,3 +68,25 @@ def head_only(optimizer: optax.GradientTransformation) -> optax.GradientTransfor
         return jax.tree.map(jnp.zeros_like, updates) | {"head": updates["head"]}, state
 
     return optax.GradientTransformation(optimizer.init, update)
+
+
+class Hyperparameters(NamedTuple):
+    schedule: Schedule
+    seed: Any
+    momentum: Any
+    weight_decay: Any
+
+    @classmethod
+    def of(cls, config: Config, steps_per_epoch: int) -> "Hyperparameters":
+        rest = np.float32(config.optimizer.momentum), np.float32(config.optimizer.weight_decay)
+        return cls(Schedule.of(config, steps_per_epoch), np.uint32(config.seed), *rest)
+
+    def optimizer(self, config: OptimizerConfig) -> optax.GradientTransformation:
+        return build_optimizer(
+            dataclasses.replace(config, momentum=self.momentum, weight_decay=self.weight_decay)
+        )
+
+
+def stack(trees: list[Any]) -> Any:
+    """NumPy trees as one, with a first axis that counts them."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

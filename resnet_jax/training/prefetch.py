@@ -21,7 +21,7 @@ _STARVED_POLL_SECONDS = 0.25
 DeviceBatch = tuple[Array, Array]
 
 
-class Feed:
+class Prefetcher:
     """Keeps a few batches on the devices, and counts the time for which they were without work.
 
     `while_starved` is called a few times a second during a long wait, and may end it by raising.

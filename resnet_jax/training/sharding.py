@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from resnet_jax.kernels.exchange import mean_over_devices
 from resnet_jax.kernels.flat import Flat, Packing
-from resnet_jax.kernels.shards import Cutting, Shards
+from resnet_jax.kernels.shards import Sharder, Shards
 from resnet_jax.training.state import TrainState
 
 
@@ -68,7 +68,7 @@ class ParameterServer(Replicated):
 
     def __init__(self, shapes: Any, axis: str, devices: int, *, flat: bool = False) -> None:
         super().__init__(shapes, axis, flat=flat)
-        self._cutting = Cutting(jax.eval_shape(self.params.pack, shapes["params"]), devices)
+        self._cutting = Sharder(jax.eval_shape(self.params.pack, shapes["params"]), devices)
 
     def held(self, state: TrainState) -> TrainState:
         return _convert(super().held(state), Flat if self.flat else dict, self._cutting.cut)

@@ -25,7 +25,7 @@ class LossScale(NamedTuple):
         return LossScale(jnp.clip(scale, 1, 2.0**64), good_steps)
 
 
-class Totals(NamedTuple):
+class Metrics(NamedTuple):
     """Sums over the epoch's steps with a finite loss. They stay on the device until it ends."""
 
     loss: Any = np.float32(0)
@@ -45,7 +45,7 @@ class TrainState(NamedTuple):
     opt_state: Any
     step: Any = np.int32(0)
     loss_scale: LossScale = LossScale()
-    totals: Totals = Totals()
+    totals: Metrics = Metrics()
     latest: StepReport = StepReport()
 
     @classmethod

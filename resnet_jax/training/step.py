@@ -12,12 +12,12 @@ from jax import Array
 
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.sharding import Replicated
-from resnet_jax.training.state import StepReport, Totals, TrainState
+from resnet_jax.training.state import Metrics, StepReport, TrainState
 
 NORM_MOMENTUM = 0.1  # the share of each batch in the running statistics, as in PyTorch
 
 
-class Outcome(NamedTuple):
+class LossOutput(NamedTuple):
     loss: Array
     """The mean over the examples, like `accuracy`."""
     accuracy: Array
@@ -36,7 +36,7 @@ class Task(Protocol):
         Whatever is random, or depends on the batch as a whole, is settled here.
         """
 
-    def outcome(self, variables: Any, examples: Any) -> Outcome:
+    def outcome(self, variables: Any, examples: Any) -> LossOutput:
         """Of `params` and `batch_stats` on all of those rows, or on a part of them."""
 
 
@@ -69,12 +69,12 @@ class DeviceStep:
 
     def _gradients(
         self, params: Any, stats: Any, scale: Array | float, examples: Any
-    ) -> tuple[Any, Outcome]:
+    ) -> tuple[Any, LossOutput]:
         """Of the scaled loss."""
         forms = self.variables
         params, stats = forms.params.unpack(params), forms.stats.unpack(stats)
 
-        def objective(params: Any) -> tuple[Array, Outcome]:
+        def objective(params: Any) -> tuple[Array, LossOutput]:
             outcome = self.task.outcome({"params": params, "batch_stats": stats}, examples)
             return outcome.loss * scale, outcome
 
@@ -129,11 +129,11 @@ def all_finite(tree: Any) -> Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def _count(state: TrainState, outcome: Outcome) -> TrainState:
+def _count(state: TrainState, outcome: LossOutput) -> TrainState:
     finite, totals = jnp.isfinite(outcome.loss), state.totals
     return state._replace(
         step=state.step + 1,
-        totals=Totals(
+        totals=Metrics(
             totals.loss + jnp.where(finite, outcome.loss, 0),
             totals.accuracy + jnp.where(finite, outcome.accuracy, 0),
             totals.steps + finite,

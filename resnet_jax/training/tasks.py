@@ -18,7 +18,7 @@ from resnet_jax.training.augment import augment
 from resnet_jax.training.multibox import match, multibox_loss
 from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
 from resnet_jax.training.resizing import resize
-from resnet_jax.training.step import Outcome
+from resnet_jax.training.step import LossOutput
 
 _DROPOUT_STREAM = 2**32 - 1  # no step has this number, so augmentation never draws the same
 
@@ -64,7 +64,7 @@ class Classification:
         shares = jnp.broadcast_to(batch.partner_share, labels.shape)
         return _Labelled(images, labels, batch.partner_labels, shares, keys)
 
-    def outcome(self, variables: Any, examples: _Labelled) -> Outcome:
+    def outcome(self, variables: Any, examples: _Labelled) -> LossOutput:
         keys = () if examples.dropout_keys is None else (examples.dropout_keys,)
         if self.config.model.freeze_backbone:
             params = variables["params"]
@@ -79,7 +79,7 @@ class Classification:
                 pairs = zip(scores, partners, strict=True)
                 scores = [own + examples.partner_shares * (other - own) for own, other in pairs]
             loss, accuracy = (score.mean() for score in scores)
-        return Outcome(loss, accuracy, changed.get("batch_stats", {}))
+        return LossOutput(loss, accuracy, changed.get("batch_stats", {}))
 
     def _scores(self, logits: Array, labels: Array) -> list[Array]:
         loss = cross_entropy(logits, labels, self.config.label_smoothing)
@@ -117,8 +117,8 @@ class Detection:
             images = normalize_images(images)
         return _Matched(images, classes, offsets, jnp.broadcast_to(weight, len(images)))
 
-    def outcome(self, variables: Any, examples: _Matched) -> Outcome:
+    def outcome(self, variables: Any, examples: _Matched) -> LossOutput:
         found: Any = self.model.apply(variables, examples.images)
         with jax.named_scope("loss"):
             losses = multibox_loss(found, examples.classes, examples.offsets)
-            return Outcome((examples.weights * losses).mean(), jnp.zeros(()), {})
+            return LossOutput((examples.weights * losses).mean(), jnp.zeros(()), {})

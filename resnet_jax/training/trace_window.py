@@ -10,7 +10,7 @@ import jax
 
 from resnet_jax.config import Config, public_settings
 from resnet_jax.gpu.monitor import monitor
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.tracing import jax_trace, newest_trace
 from resnet_jax.gpu.usage import Usage, mean_usage
 
@@ -41,7 +41,7 @@ class TraceWindow:
                     "devices": jax.device_count(),
                 }
                 usage = mean_usage(self._usage)
-                Facts(
+                ProfileMetadata(
                     "resnet-jax", trace, public_settings(self._config), machine, usage=usage
                 ).save(folder)
                 log.info(f"Traced. Read it with: resnet-jax analyze {folder}")

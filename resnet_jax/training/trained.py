@@ -16,12 +16,12 @@ from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState, zeros_of
 from resnet_jax.weights import hub
 from resnet_jax.weights.file import read_weights, refuse_pickle
-from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing, Trained
+from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing, PretrainedModel
 
 log = logging.getLogger(__name__)
 
 
-def load_trained(source: str, *, latest: bool = False) -> Trained:
+def load_pretrained(source: str, *, latest: bool = False) -> PretrainedModel:
     """Of a run, the best epoch's weights, or the `latest`. A run is not locked or changed."""
     if source.startswith(hub.PREFIX):
         return hub.read_from_hub(source)
@@ -43,7 +43,7 @@ def load_trained(source: str, *, latest: bool = False) -> Trained:
     )
 
 
-def _from_run(workdir: Path, latest: bool) -> Trained:
+def _from_run(workdir: Path, latest: bool) -> PretrainedModel:
     checkpoints = Checkpoints(workdir)
     newest, record = newest_record(workdir)
     if (best := record.best) and not latest:
@@ -66,7 +66,7 @@ def _from_run(workdir: Path, latest: bool) -> Trained:
     size, imagenet = config.val_size, imagenet_classes()
     short_side = validation_short_side(size, config.data.crop)
     digest = record.data.get("validation file names")
-    return Trained(
+    return PretrainedModel(
         architecture,
         {"params": state.params, "batch_stats": state.batch_stats},
         record.classes,

@@ -13,7 +13,7 @@ from typing import Self
 import jax
 
 from resnet_jax.cluster import slurm
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.storage import paths
 from resnet_jax.storage.lock import FolderLock
@@ -56,7 +56,7 @@ class Keeper:
 class WorkFolder(Keeper):
     """Entering checks the folder and takes the lock. `begin` is the first to write more."""
 
-    def __init__(self, path: Path, config: Config, stop: Stop) -> None:
+    def __init__(self, path: Path, config: Config, stop: PreemptionHandler) -> None:
         self.path, self._config, self._stop = path, config, stop
         self._lock, self._checkpoints = FolderLock(path), checkpoint.Checkpoints(path)
         self._trace = TraceWindow(config, path)

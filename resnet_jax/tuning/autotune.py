@@ -69,7 +69,7 @@ def race(shape: Shape, known: Table, multiprocessors: int, most: int, turn: Turn
     if rival:
         lowered = jax.jit(rival).lower(like)
         with turn(None):  # XLA tunes it alone on the card too
-            tuned = compile_program(lowered, data_mesh(1, 1), library_products=True, graphs=False)
+            tuned = compile_program(lowered, data_mesh(1, 1), library_matmuls=True, graphs=False)
             other_ms += device_ms(tuned, sample())
     best, best_ms = min(times, key=lambda pair: pair[1], default=(None, None))
     return Race(PassTime(shape, best, best_ms, other_ms), times, rejected)

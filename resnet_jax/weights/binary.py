@@ -9,10 +9,10 @@ import dataclasses
 import numpy as np
 
 from resnet_jax.models.initializers import Variables
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 
-def as_two_classes(trained: Trained) -> Trained:
+def as_two_classes(trained: PretrainedModel) -> PretrainedModel:
     """Any other model is returned as it is."""
     head = trained.variables["params"]["head"]
     if head["bias"].shape != (1,) or trained.task == "regression":
@@ -27,7 +27,7 @@ def as_two_classes(trained: Trained) -> Trained:
     )
 
 
-def stored_variables(trained: Trained) -> Variables:
+def stored_variables(trained: PretrainedModel) -> Variables:
     """With as many outputs as the model came with."""
     if trained.task != "binary":
         return trained.variables

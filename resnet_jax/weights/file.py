@@ -19,7 +19,13 @@ from resnet_jax.networks import NETWORKS
 from resnet_jax.storage import paths
 from resnet_jax.storage.formats import refuse_newer
 from resnet_jax.weights import binary, model_config, names
-from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing, Task, Trained
+from resnet_jax.weights.pretrained import (
+    Architecture,
+    Holdout,
+    Preprocessing,
+    PretrainedModel,
+    Task,
+)
 
 FORMAT_VERSION = 2
 PRODUCER = "resnet-jax"
@@ -39,7 +45,7 @@ _CONVERT = (
 _TYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 
 
-def write_weights(trained: Trained, path: Path) -> None:
+def write_weights(trained: PretrainedModel, path: Path) -> None:
     """The file appears whole or not at all. Raises `OSError`."""
     described = {
         "architecture": trained.architecture,
@@ -59,7 +65,7 @@ def write_weights(trained: Trained, path: Path) -> None:
     paths.write_bytes(path, data, durable=True)
 
 
-def read_weights(path: Path, source: str | None = None) -> Trained:
+def read_weights(path: Path, source: str | None = None) -> PretrainedModel:
     """Another library's file is described by the `config.json` beside it, if there is one."""
     source = source or str(path)
     tensors, metadata = _read(path, source)
@@ -69,7 +75,7 @@ def read_weights(path: Path, source: str | None = None) -> Trained:
     architecture, count = names.recognise(tensors)
     stated = model_config.read_config(path.parent, count, source)
     variables = names.from_torch(tensors, architecture, count, source)
-    return binary.as_two_classes(Trained(architecture, variables, **stated._asdict()))
+    return binary.as_two_classes(PretrainedModel(architecture, variables, **stated._asdict()))
 
 
 def refuse_pickle(path: Path | str, source: str) -> InputError:
@@ -113,7 +119,7 @@ def _read(path: Path, source: str) -> tuple[names.Tensors, dict[str, str]]:
     return tensors, metadata
 
 
-def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Trained:
+def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> PretrainedModel:
     def field(key: str, kind: Any) -> Any:
         try:
             return msgspec.convert(json.loads(metadata[key]), kind)
@@ -135,6 +141,6 @@ def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Trai
     if version == 1:
         preprocessing = dataclasses.replace(preprocessing, pixel_range=SIXTEEN_BITS)
     seen = field("seen", Seen | None) if version > 1 else None
-    return Trained(
+    return PretrainedModel(
         architecture, variables, classes, class_names, preprocessing, holdout, task, seen
     )

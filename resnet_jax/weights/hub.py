@@ -9,7 +9,7 @@ from huggingface_hub import errors
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.weights.file import LARGEST_FILE, read_weights, refuse_pickle
 from resnet_jax.weights.model_config import CONFIG, PREPROCESSOR
-from resnet_jax.weights.pretrained import Trained
+from resnet_jax.weights.pretrained import PretrainedModel
 
 PREFIX = "hf:"
 WEIGHTS = "model.safetensors"
@@ -20,7 +20,7 @@ _TIMEOUT_SECONDS = 10  # a compute node's firewall often drops packets in place 
 log = logging.getLogger(__name__)
 
 
-def read_from_hub(source: str) -> Trained:
+def read_from_hub(source: str) -> PretrainedModel:
     """`source` is `hf:OWNER/NAME`, or that and `@REVISION`."""
     name, _, revision = source.removeprefix(PREFIX).partition("@")
     try:

@@ -72,7 +72,7 @@ class Holdout:
 
 
 @dataclass(frozen=True)
-class Trained:
+class PretrainedModel:
     architecture: Architecture
     variables: Variables
     """NumPy trees."""

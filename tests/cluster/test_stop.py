@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from tests.training.small import ROOT
 
 PROGRAM = """
@@ -74,7 +74,7 @@ def test_a_failed_save_is_never_reported_as_an_interruption():
 )
 def test_the_nearer_limit_counts_less_the_time_to_save(monkeypatch, budget, job, stops_at):
     monkeypatch.setattr(time, "monotonic", lambda: 0)
-    stop = Stop()
+    stop = PreemptionHandler()
     stop.set_limits(budget, job)
     for now, reason in ((stops_at - 1, None), (stops_at, "the time limit")):
         monkeypatch.setattr(time, "monotonic", lambda now=now: now)

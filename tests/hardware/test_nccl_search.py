@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.hardware import nccl_search
 from resnet_jax.hardware.record import Collective, Measurements, Trial
 
@@ -42,7 +42,7 @@ def test_each_choice_gets_its_own_process_and_a_failure_ends_only_that(monkeypat
         return real(command if len(seen) == 1 else ["false"], env=env, **options)
 
     monkeypatch.setattr(subprocess, "run", run)
-    own, *others = nccl_search.search(Cluster(Stop(), 1), [4096])
+    own, *others = nccl_search.search(Cluster(PreemptionHandler(), 1), [4096])
     assert [(r.operation, r.bytes, r.wrong_values) for r in own.results] == [
         ("all-reduce", 4096, 0)
     ]

@@ -8,7 +8,7 @@ import pytest
 
 from resnet_jax.kernels import conv, max_pool, norm, pool
 from resnet_jax.kernels.flat import Packing
-from resnet_jax.kernels.shards import Cutting
+from resnet_jax.kernels.shards import Sharder
 from tests.compare import assert_same_function
 
 
@@ -133,6 +133,6 @@ def test_shards_divide_among_the_devices_and_give_back_any_tree(seed):
     rng = np.random.default_rng(seed)
     shapes = [rng.integers(1, 6, rng.choice([1, 2, 4])) for _ in range(rng.integers(1, 6))]
     tree, devices = [rng.standard_normal(shape) for shape in shapes], rng.integers(2, 9)
-    shards = (cutting := Cutting(tree, devices)).cut(tree)
+    shards = (cutting := Sharder(tree, devices)).cut(tree)
     assert all(len(buffer) % devices == 0 for buffer in jax.tree.leaves(shards))
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), cutting.join(shards), tree)

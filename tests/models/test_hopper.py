@@ -24,7 +24,7 @@ from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables, variable_shapes
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule
@@ -68,7 +68,7 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
     images = rng.standard_normal((4, 21, 26, 3))
     with jax.enable_x64():
         models = [ResNet(x, Bottleneck, (2,), 3, 4, dtype=np.float64) for x in (ours, stock)]
-        models[0] = models[0].clone(recompute=Recompute(recomputed))
+        models[0] = models[0].clone(recompute=Remat(recomputed))
         variables = jax.tree.map(
             lambda v: v + 0.2 * rng.standard_normal(v.shape),
             init_variables(shapes_of(models[0]), 0, "resnet50"),
@@ -79,7 +79,7 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
 
 def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     layers = HopperLayers(always, run=Runner(lambda shape: None, 1))
-    model = ResNet(layers, Bottleneck, (3,), 3, 4, recompute=Recompute(4))
+    model = ResNet(layers, Bottleneck, (3,), 3, 4, recompute=Remat(4))
     variables, images = shapes_of(model), np.zeros((2, 20, 28, 3), np.float32)
 
     def kept(variables):

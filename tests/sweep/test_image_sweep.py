@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import resnet_jax
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.models.fused_resnet import ARCHITECTURES
@@ -18,7 +18,7 @@ from resnet_jax.sweep.members import Member
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.run import Options, sweep
 from resnet_jax.sweep.workers import in_processes
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.trained import load_pretrained
 from tests.training.small import small_config
 
 CHANGES = [
@@ -45,7 +45,7 @@ def looped(members, tmp_path_factory):
 
 
 def assert_same_weights(*folders):
-    ours, theirs = (load_trained(str(folder), latest=True).variables for folder in folders)
+    ours, theirs = (load_pretrained(str(folder), latest=True).variables for folder in folders)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-5), ours, theirs)
 
 
@@ -62,7 +62,7 @@ def test_export_takes_a_sweeps_best_member_or_the_one_asked_for(looped, cli):
         chosen = (*flags, *[number] * len(flags), "--overwrite")
         assert cli("export", looped.workdir, "w.safetensors", *chosen)[0] == 0
         files = ("w.safetensors", f"{looped.workdir}/members/{number}")
-        jax.tree.map(np.testing.assert_array_equal, *(load_trained(f).variables for f in files))
+        jax.tree.map(np.testing.assert_array_equal, *(load_pretrained(f).variables for f in files))
 
 
 def test_only_a_sweeps_own_members_stand_in_for_the_weights(members, looped, tmp_path):
@@ -92,14 +92,14 @@ def test_members_fine_tune_a_frozen_backbone_on_growing_images(
     pair = [Member(n, override(config, {"seed": n})) for n in range(2)]
     read = []
     monkeypatch.setattr(
-        image_loops, "load_trained", lambda s: read.append(load_trained(s)) or read[-1]
+        image_loops, "load_trained", lambda s: read.append(load_pretrained(s)) or read[-1]
     )
     sweep(pair, tmp_path, Options())
-    (shared,), stored = read, load_trained(source).variables
+    (shared,), stored = read, load_pretrained(source).variables
     jax.tree.map(np.testing.assert_array_equal, shared.variables, stored)  # no member changed them
     before = stored["params"]
     for number in "01":
-        after = load_trained(f"{tmp_path}/members/{number}", latest=True).variables["params"]
+        after = load_pretrained(f"{tmp_path}/members/{number}", latest=True).variables["params"]
         jax.tree.map(np.testing.assert_array_equal, after["stem"], before["stem"])
         assert not np.allclose(after["head"]["bias"], before["head"]["bias"])
 
@@ -109,7 +109,9 @@ def test_vectorised_members_match_the_loop_through_an_interruption(
 ):
     options, asks = Options(strategy="vectorised"), itertools.count()
     with monkeypatch.context() as patch:
-        patch.setattr(Stop, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None)
+        patch.setattr(
+            PreemptionHandler, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None
+        )
         with pytest.raises(Interrupted, match="Saved at step 1"):
             sweep(members, tmp_path, options)
     result = sweep(members, tmp_path, options)
@@ -128,10 +130,13 @@ def test_the_choice_is_measured_once_and_never_slower_than_the_loop(
     trials = [list(map(Trial, ("loop", "processes", "vectorised"), (1, 2, 3), rates))]
     monkeypatch.setattr(strategies, "measure", lambda *_: trials.pop())
     for _ in range(2):
-        assert image_sweep._choose(members, 3, tmp_path, Stop(), "auto", None).strategy == chosen
+        assert (
+            image_sweep._choose(members, 3, tmp_path, PreemptionHandler(), "auto", None).strategy
+            == chosen
+        )
 
 
 def test_workers_give_their_results_or_their_error():
-    assert in_processes(json.dumps, [{"obj": [1]}, {"obj": 2}], Stop()) == ["[1]", "2"]
+    assert in_processes(json.dumps, [{"obj": [1]}, {"obj": 2}], PreemptionHandler()) == ["[1]", "2"]
     with pytest.raises(RunError, match="JSONDecodeError"):
-        in_processes(json.loads, [{"s": "1"}, {"s": "{"}], Stop())
+        in_processes(json.loads, [{"s": "1"}, {"s": "{"}], PreemptionHandler())

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import resnet_jax
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import InputError, Interrupted
 from resnet_jax.gpu.usage import Usage
@@ -250,7 +250,9 @@ def test_a_run_keeps_the_columns_rows_and_scaling_it_began_with(cli, base, tmp_p
 def test_an_interrupted_sweep_continues_to_the_same_bits(swept, members, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         asks = itertools.count()
-        patch.setattr(Stop, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None)
+        patch.setattr(
+            PreemptionHandler, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None
+        )
         with pytest.raises(Interrupted, match="Saved after epoch 2"):
             sweep(members, tmp_path)
     so_far = read_results(tmp_path)

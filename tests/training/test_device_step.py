@@ -13,7 +13,7 @@ from resnet_jax.kernels.max_pool import Window, max_pool_reference
 from resnet_jax.training.optimizer import Schedule, build_optimizer
 from resnet_jax.training.sharding import ParameterServer, Replicated
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.step import DeviceStep, Outcome
+from resnet_jax.training.step import DeviceStep, LossOutput
 from tests.compare import assert_trees_close
 
 RNG = np.random.default_rng(0)
@@ -31,7 +31,7 @@ class Regression:
     def outcome(self, variables, examples):
         (x, y), params = examples, variables["params"]
         error = (x * params["kernel"].T).sum(axis=1, keepdims=True) + params["bias"] - y
-        return Outcome(jnp.square(error).mean(), jnp.abs(error).mean(), {})
+        return LossOutput(jnp.square(error).mean(), jnp.abs(error).mean(), {})
 
 
 def test_it_can_be_vectorised_over_rates():

@@ -20,7 +20,7 @@ from resnet_jax.training import finetune, tasks
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.resizing import resize, size_in_epoch
 from resnet_jax.training.state import TrainState
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights.file import write_weights
 from resnet_jax.weights.pretrained import Architecture
 from tests.benchmark.conftest import card  # noqa: F401
@@ -55,7 +55,7 @@ def test_a_frozen_backbone_stays_while_the_head_learns_on_growing_images(
     assert len(resnet_jax.train(config).history) == 2
     with pytest.raises(InputError, match=r"does not fit a change of model\.weights"):
         resnet_jax.train(override(config, {"model.weights": "other"}), accept_changes=True)
-    tuned = load_trained(str(tmp_path / "run"), latest=True)
+    tuned = load_pretrained(str(tmp_path / "run"), latest=True)
     assert (tuned.architecture, tuned.preprocessing.size) == (pretrained.architecture, 12)
     head = tuned.variables["params"].pop("head")
     backbone = {name: p for name, p in pretrained.variables["params"].items() if name != "head"}

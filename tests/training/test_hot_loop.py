@@ -11,7 +11,7 @@ from input_pipeline.loader import Batch
 from resnet_jax.errors import RunError
 from resnet_jax.training import prefetch as feeding
 from resnet_jax.training.divergence import PATIENCE_STEPS, StepWatch
-from resnet_jax.training.prefetch import Feed
+from resnet_jax.training.prefetch import Prefetcher
 from resnet_jax.training.state import StepReport
 
 
@@ -61,7 +61,7 @@ def test_waiting_counts_only_while_the_device_is_idle(device_is_idle):
             time.sleep(0.05)
             yield Batch(np.zeros((1, 1, 1, 3), np.uint8), np.array([number], np.int32))
 
-    with Feed(slow(), jax.sharding.SingleDeviceSharding(jax.devices()[0])) as feed:
+    with Prefetcher(slow(), jax.sharding.SingleDeviceSharding(jax.devices()[0])) as feed:
         labels = [int(feed.next(Result(0, device_is_idle))[1][0]) for _ in range(4)]
     assert labels == [0, 1, 2, 3]
     assert (feed.starved_seconds > 0) == device_is_idle
@@ -77,7 +77,7 @@ def test_batches_load_at_once_but_wait_on_the_host_until_one_is_asked_for(monkey
             yield Batch(0, 0)
 
     monkeypatch.setattr(feeding, "put", lambda batch, _: placed.append(batch) or batch)
-    with Feed(batches(), None) as feed:
+    with Prefetcher(batches(), None) as feed:
         assert loaded.wait(60)
         time.sleep(0.1)
         assert placed == []

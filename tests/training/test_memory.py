@@ -20,10 +20,10 @@ from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.fused_resnet import Bottleneck, Stage
-from resnet_jax.models.remat import Recompute
+from resnet_jax.models.remat import Remat
 from resnet_jax.profiling import hlo
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.memory import Fit, MemoryPlan, Need, choose_plan
+from resnet_jax.training.memory import Fit, MemoryEstimate, MemoryPlan, choose_plan
 from resnet_jax.training.optimizer import Schedule
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import small_config
@@ -39,7 +39,7 @@ class Compiler:
         self.asked.append(plan)
         kept = (1 - plan.recompute.blocks / 34) / (1 + plan.recompute.offload)
         scratch = 1 + config.batch_size / 16 * kept / plan.parts
-        return Need(
+        return MemoryEstimate(
             GIB, config.batch_size * GIB / 1024, GIB * scratch if scratch < self._most else np.inf
         )
 
@@ -101,14 +101,14 @@ def test_recomputed_blocks_need_less_memory_for_the_same_gradients_and_statistic
             return (y * x).sum(), changed["batch_stats"]
 
         lowered = jax.jit(jax.grad(projected, (0, 1), has_aux=True)).lower(params, x)
-        program = compile_program(lowered, data_mesh(1, 1), library_products=True, frugal=True)
+        program = compile_program(lowered, data_mesh(1, 1), library_matmuls=True, low_memory=True)
         return program(params, x), program
 
-    (expected, plain), (found, frugal) = run(Recompute()), run(Recompute(4, offload=True))
+    (expected, plain), (found, low_memory) = run(Remat()), run(Remat(4, offload=True))
     assert_trees_close(found, expected, 1e-4)
-    sizes = [program.memory_analysis().temp_size_in_bytes for program in (plain, frugal)]
+    sizes = [program.memory_analysis().temp_size_in_bytes for program in (plain, low_memory)]
     assert sizes[1] < 0.9 * sizes[0]
-    places = {(op.layer, op.phase) for op in hlo.operations(frugal.as_text()).values()}
+    places = {(op.layer, op.phase) for op in hlo.operations(low_memory.as_text()).values()}
     assert ("stage1/block2/conv2", "backward") in places
 
 
@@ -117,8 +117,8 @@ def test_recomputed_blocks_need_less_memory_for_the_same_gradients_and_statistic
     ("name", "plan"),
     [
         ("vgg16", MemoryPlan(4)),
-        ("resnet50", MemoryPlan(recompute=Recompute(9))),
-        ("resnet50", MemoryPlan(recompute=Recompute(9, offload=True))),
+        ("resnet50", MemoryPlan(recompute=Remat(9))),
+        ("resnet50", MemoryPlan(recompute=Remat(9, offload=True))),
     ],
     ids=str,
 )
@@ -148,7 +148,7 @@ def test_any_tree_may_pass_between_recomputed_blocks():
             return {"values": y, "mask": (y > 0).astype(np.int8)}
 
     class Network(nn.Module):
-        recompute: Recompute
+        recompute: Remat
 
         @nn.compact
         def __call__(self, x):
@@ -158,8 +158,8 @@ def test_any_tree_may_pass_between_recomputed_blocks():
             return x["values"].sum()
 
     x = np.arange(6.0).reshape(2, 3)
-    variables = jax.jit(Network(Recompute(3)).init)(jax.random.key(0), x)
-    grads = (jax.jit(jax.grad(Network(Recompute(n)).apply))(variables, x) for n in (3, 0))
+    variables = jax.jit(Network(Remat(3)).init)(jax.random.key(0), x)
+    grads = (jax.jit(jax.grad(Network(Remat(n)).apply))(variables, x) for n in (3, 0))
     assert_trees_close(*grads, 1e-6)
 
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import resnet_jax
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.layouts import open_dataset
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.commands import main
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted
@@ -139,7 +139,7 @@ def test_a_fresh_start_keeps_the_old_run_and_is_not_repeated_by_a_requeue(
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
 
     def run_out_of_time():
-        monkeypatch.setattr(Stop, "reason", lambda _: "the time limit")
+        monkeypatch.setattr(PreemptionHandler, "reason", lambda _: "the time limit")
 
     assert "limit. Saved at step 2." in interrupt(
         other, 1, Interrupted, run_out_of_time, fresh=True

@@ -6,7 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import resnet_jax
-from resnet_jax.cluster.preemption import Stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.errors import InputError
 from resnet_jax.sweep import folder
 from resnet_jax.sweep.members import Member, Part
@@ -40,11 +40,13 @@ UNRELATED = (
 def enter(workdir, kind, *, fresh=False):
     config = small_config()
     if kind == IMAGE_RUN:
-        with WorkFolder(workdir, config, Stop()) as opened:
+        with WorkFolder(workdir, config, PreemptionHandler()) as opened:
             opened.describe(RunRecord({}, (), 1, ""))
         return
     plan = folder.make_plan([Member(0, config)], [("", ())], tables=kind != IMAGE_SWEEP)
-    with folder.claimed(workdir, plan, Part(), Stop(), kind, fresh=fresh, accept=False):
+    with folder.claimed(
+        workdir, plan, Part(), PreemptionHandler(), kind, fresh=fresh, accept=False
+    ):
         pass
 
 
@@ -92,7 +94,7 @@ def test_unrelated_files_stay_where_they_are(copy, finished, tmp_path):
     for name in UNRELATED:
         write(workdir / name, "precious")
     resnet_jax.train(copy)
-    with WorkFolder(workdir, copy, Stop()) as opened:
+    with WorkFolder(workdir, copy, PreemptionHandler()) as opened:
         opened.make_room()
     files = {path for path in workdir.rglob("*") if path.is_file()}
     stayed = {path for path in files if not path.is_relative_to(workdir / "earlier")}

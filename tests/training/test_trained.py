@@ -15,8 +15,8 @@ def test_each_checkpoint_that_is_read_is_verified_once(finished, monkeypatch):
         return "a file has changed" if folder.name == str(second.step) else None
 
     monkeypatch.setattr(checksums, "damage", damage)
-    trained.load_trained(result.workdir, latest=True)
+    trained.load_pretrained(result.workdir, latest=True)
     assert verified == [newest.step]
     monkeypatch.setattr(trained, "best_epoch", lambda history: second)
     with pytest.raises(InputError, match="damaged or gone: a file has changed"):
-        trained.load_trained(result.workdir)
+        trained.load_pretrained(result.workdir)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from resnet_jax.models.initializers import init_variables, variable_shapes
-from resnet_jax.weights.pretrained import Preprocessing, Trained
+from resnet_jax.weights.pretrained import Preprocessing, PretrainedModel
 
 
 def random_weights(architecture, classes, **preprocessing):
@@ -12,4 +12,6 @@ def random_weights(architecture, classes, **preprocessing):
         lambda v: v + np.float32(0.2) * rng.random(v.shape, np.float32) if v.ndim == 1 else v,
         init_variables(shapes, 0, architecture.name),
     )
-    return Trained(architecture, variables, classes, classes, Preprocessing(**preprocessing))
+    return PretrainedModel(
+        architecture, variables, classes, classes, Preprocessing(**preprocessing)
+    )

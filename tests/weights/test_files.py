@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from input_pipeline.class_names import imagenet_classes
 from resnet_jax.errors import InputError
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights import names
 from resnet_jax.weights.file import read_weights, write_weights
 from resnet_jax.weights.pretrained import Architecture, Preprocessing
@@ -127,11 +127,11 @@ def test_a_pickle_is_refused_with_a_line_that_converts_it(torch, narrow, tmp_pat
     }
     torch.save(checkpoint, path := tmp_path / "it's a $model.pth.tar")
     with pytest.raises(InputError, match="is a pickle") as raised:
-        load_trained(str(path))
+        load_pretrained(str(path))
     program, *arguments = shlex.split(str(raised.value).splitlines()[-1])
     assert program == "python"
     subprocess.run([sys.executable, *arguments], check=True)
-    converted = load_trained(arguments[-1])
+    converted = load_pretrained(arguments[-1])
     assert_trees_close(converted.variables, narrow.variables, 2**-8)
     assert converted.classes == ("0", "1", "2")
     assert converted.preprocessing == Preprocessing(library="torchvision")
@@ -188,9 +188,9 @@ def test_a_downloaded_folder_is_read_as_its_config_says(cli, narrow, tmp_path, c
     write(tmp_path / "config.json", json.dumps(config))
     if refusal:
         with pytest.raises(InputError, match=refusal):
-            load_trained(str(tmp_path))
+            load_pretrained(str(tmp_path))
         return
-    trained = load_trained(str(tmp_path))
+    trained = load_pretrained(str(tmp_path))
     assert trained.preprocessing == Preprocessing(
         160, 168, "bicubic", (0.5, 0.5, 0.5), library="torchvision"
     )

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from input_pipeline.centres import Centre, centre_or_reason
 from input_pipeline.loose import LooseFiles
 from resnet_jax.errors import InputError
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights import names
 from resnet_jax.weights.model_config import read_config
 from resnet_jax.weights.pretrained import Architecture
@@ -42,7 +42,7 @@ def test_a_resnet_that_timm_saved_loads(torch, tmp_path):
     timm.models._hub.save_for_hf(
         model, tmp_path, {"label_names": ["cat", "dog", "fox"]}, safe_serialization=True
     )
-    trained = load_trained(str(tmp_path))
+    trained = load_pretrained(str(tmp_path))
     assert trained.classes == ("cat", "dog", "fox")
     np.testing.assert_array_equal(
         trained.variables["params"]["head"]["kernel"], model.fc.weight.detach().T
@@ -124,7 +124,7 @@ def test_a_single_output_is_a_sigmoid(cli, tmp_path):
 )
 def test_a_single_output_is_the_last_class_that_is_named(tmp_path, labels, classes):
     constant_model(tmp_path, [0], TIMM | {"label_names": labels})
-    assert load_trained(str(tmp_path)).classes == classes
+    assert load_pretrained(str(tmp_path)).classes == classes
 
 
 def test_outputs_are_read_as_their_problem_type_says(cli, tmp_path):

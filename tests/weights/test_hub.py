@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from resnet_jax.errors import InputError
-from resnet_jax.training.trained import load_trained
+from resnet_jax.training.trained import load_pretrained
 from tests.weights.test_files import assert_same_variables
 
 RESNET18, RESNET50 = "hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k"
@@ -36,7 +36,7 @@ def test_predictions_are_timms(cli, shared_data):
 
 
 def test_microsofts_copy_has_timms_weights_and_its_own_preprocessing():
-    theirs, timms = load_trained("hf:microsoft/resnet-50"), load_trained(RESNET50)
+    theirs, timms = load_pretrained("hf:microsoft/resnet-50"), load_pretrained(RESNET50)
     assert_same_variables(theirs, timms)
     assert (theirs.classes, theirs.class_names[1]) == (timms.classes, "goldfish")
     assert [trained.preprocessing.short_side for trained in (theirs, timms)] == [256, 235]
@@ -57,11 +57,11 @@ def test_an_imagenet_model_is_scored_on_a_few_of_its_classes(cli, shared_data, t
 
 
 def test_without_a_network_it_says_so_and_uses_the_cache(monkeypatch, caplog):
-    online = load_trained(RESNET18)
+    online = load_pretrained(RESNET18)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    offline = load_trained(RESNET18)
+    offline = load_pretrained(RESNET18)
     assert "Cannot reach the hub" in caplog.text
     assert_same_variables(offline, online)
     assert offline.preprocessing == online.preprocessing
     with pytest.raises(InputError, match="not in the cache either"):
-        load_trained("hf:timm/never-fetched")
+        load_pretrained("hf:timm/never-fetched")

@@ -1,7 +1,7 @@
 """`fusions.reference` as one Mosaic GPU kernel for Hopper.
 
 The kernel is persistent: a block stays on its multiprocessor with one range of columns, whose
-weights and vectors it loads once. Each of its warpgroups is a `Walker`, and writes its own column
+weights and vectors it loads once. Each of its warpgroups is a `MainLoop`, and writes its own column
 sums, which XLA adds up. Nothing is atomic, so the result is the same every time.
 """
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from resnet_jax.kernels.hopper.fusions import FUSIONS, NARROW, WORD_BITS, Operands, Results
-from resnet_jax.kernels.hopper.main_loop import Walker
+from resnet_jax.kernels.hopper.main_loop import MainLoop
 from resnet_jax.kernels.hopper.tiles import SWIZZLE_BYTES, Shape, Tiles
 
 # Named, because the default differs between JAX's versions. These semantics infer no layouts.
@@ -35,7 +35,7 @@ def launch(shape: Shape, tiles: Tiles, multiprocessors: int, operands: Operands)
     outputs = _output_types(shape, walkers)
 
     def body(*refs: Any, **shared: Any) -> None:
-        Walker(shape, tiles, walkers, dict(zip([*inputs, *outputs], refs, strict=True)), shared)()
+        MainLoop(shape, tiles, walkers, dict(zip([*inputs, *outputs], refs, strict=True)), shared)()
 
     kernel = plgpu.kernel(
         body,

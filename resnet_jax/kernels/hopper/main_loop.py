@@ -23,7 +23,7 @@ Sums = list[list[Array]]
 """For each piece of the columns and each term, a running `[PIECE, PIECE]`."""
 
 
-class Walker:
+class MainLoop:
     """One warpgroup's program. `memory` is the device's, and `shared` the multiprocessor's."""
 
     def __init__(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from resnet_jax.errors import InputError
 from resnet_jax.gpu import profile_metadata as facts_file
-from resnet_jax.gpu.profile_metadata import Facts
+from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.profiling.timeline import Timeline
 from resnet_jax.profiling.traces import kineto, nsys
 from resnet_jax.profiling.traces.errors import TraceError
@@ -19,7 +19,7 @@ _SUFFIXES = (".xplane.pb", ".xplane.pb.gz", ".nsys-rep", ".sqlite", ".pt.trace.j
 _FACTS_ABOVE = 4  # plugins/profile/<date>/<trace>
 
 
-def locate(path: Path) -> tuple[Path, Facts | None, Path]:
+def locate(path: Path) -> tuple[Path, ProfileMetadata | None, Path]:
     """The trace that `path` is or holds and, if we made it, its facts and their folder."""
     try:
         if path.is_dir():

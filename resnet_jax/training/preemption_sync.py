@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from resnet_jax.gpu.devices import DATA_AXIS, put
 
 
-class Ballot:
+class PreemptionSync:
     """A vote is a tiny all-reduce in the devices' queue, so each is counted `lead` votes later."""
 
     def __init__(self, mesh: Mesh, lead: int) -> None:
