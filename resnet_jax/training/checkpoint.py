@@ -1,5 +1,6 @@
 """A run's checkpoints, each a sealed Orbax checkpoint under `checkpoints/<step>/`."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -8,15 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.storage import checksums, paths
 from resnet_jax.storage.formats import refuse_newer
 from resnet_jax.training import orbax_files, run_files
 from resnet_jax.training.record import RunRecord
-from resnet_jax.training.state import TrainState
+from resnet_jax.training.state import TrainState, from_stored, to_stored
 
 FORMAT_VERSION = 3
 FOLDER = "checkpoints"
@@ -26,7 +24,6 @@ _UNVALIDATED = "-unvalidated"
 """Marks a stop between an epoch's last step and its validation, whose save has the same step."""
 _NAME = re.compile(run_files.STEP)
 _SCRAP = ".partial"
-_SMALL_PARTS = ("loss_scale", "totals", "latest")
 
 
 class DamagedError(Exception):
@@ -57,7 +54,7 @@ class Checkpoints:
         try:
             self._folder.mkdir(exist_ok=True)
             self._sweep()
-            self._write(partial, _named_arrays(state, FORMAT_VERSION), fields)
+            self._write(partial, to_stored(state), fields)
             checksums.seal_and_rename(partial, final)
         except OSError as error:
             self._sweep()  # what Orbax's other writers add after this goes with the next save
@@ -79,26 +76,25 @@ class Checkpoints:
         """Raises `DamagedError` if any file of the checkpoint is not as it was written."""
         return RunRecord.from_json(self._read(folder, verify=True)[1])
 
+    def newest_record(self) -> RunRecord | None:
+        """Of the newest checkpoint that is whole."""
+        for folder in self.newest_first():
+            with contextlib.suppress(DamagedError):
+                return self.read_record(folder)
+        return None
+
     def restore(self, folder: Path, like: TrainState) -> TrainState:
         """The state, as NumPy trees of the structure and shapes of `like`."""
         version, _ = self._read(folder, verify=False)
         try:
-            arrays = orbax_files.read(folder, _named_arrays(like, version))
+            stored = orbax_files.read(folder)
         except Exception as error:  # Orbax has no type of its own for unreadable files
             if version == 1:
                 raise DamagedError(_cause(error)) from None
             raise RunError(
                 f"{folder} is whole, but Orbax cannot read it: {_cause(error)}"
             ) from None
-        slots = arrays.pop("optimizer")
-        opt_state = tuple(
-            part._replace(**{name: slots[name] for name in part._fields if name in slots})
-            for part in like.opt_state
-        )
-        for name in set(_SMALL_PARTS) & set(arrays):
-            arrays[name] = getattr(like, name)._replace(**arrays[name])
-        state = like._replace(opt_state=opt_state, **arrays)
-        return jax.tree.map(lambda value, other: np.asarray(value, other.dtype), state, like)
+        return from_stored(stored, like, version)
 
     def set_aside(self, folder: Path) -> Path:
         (damaged := self._workdir / "damaged").mkdir(exist_ok=True)
@@ -127,19 +123,6 @@ class Checkpoints:
         for path in self._folder.glob(f"*{_SCRAP}*"):
             if re.fullmatch(run_files.SCRAP, path.name) and run_files.is_scrap(path):
                 shutil.rmtree(path, ignore_errors=True)
-
-
-def _named_arrays(state: TrainState, version: int) -> dict[str, Any]:
-    """The stored tree: plain dicts, so that it does not depend on how optax nests its state."""
-    slots = {name: value for part in state.opt_state for name, value in part._asdict().items()}
-    small_parts = _SMALL_PARTS[:1] if version == 1 else _SMALL_PARTS
-    return {
-        "params": state.params,
-        "batch_stats": state.batch_stats,
-        "optimizer": {name: value for name, value in slots.items() if jax.tree.leaves(value)},
-        "step": state.step,
-        **{name: getattr(state, name)._asdict() for name in small_parts},
-    }
 
 
 def _cause(error: Exception) -> str:

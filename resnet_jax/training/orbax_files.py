@@ -38,9 +38,12 @@ def write(folder: Path, arrays: dict[str, Any], fields: dict[str, Any]) -> None:
         raise OSError(str(error)) from None
 
 
-def read(folder: Path, like: dict[str, Any]) -> dict[str, Any]:
-    items = ocp.args.Composite(state=ocp.args.PyTreeRestore(like))
+def read(folder: Path) -> dict[str, Any]:
+    """As NumPy arrays, whichever devices they were saved from."""
     with _checkpointer(folder) as orbax:
+        leaves = orbax.metadata(folder).item_metadata["state"].tree
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), leaves)
+        items = ocp.args.Composite(state=ocp.args.PyTreeRestore(restore_args=as_numpy))
         return orbax.restore(folder, args=items)["state"]
 
 

@@ -8,7 +8,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from resnet_jax.errors import InputError
+
 _GROWTH_INTERVAL = 2000
+_SMALL_PARTS = ("loss_scale", "totals", "latest")
 
 
 class LossScale(NamedTuple):
@@ -57,3 +60,33 @@ class TrainState(NamedTuple):
 
 def zeros_of(shapes: Any) -> Any:
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def to_stored(state: TrainState) -> dict[str, Any]:
+    """What a checkpoint holds: nested dicts of NumPy arrays."""
+    slots = {name: value for part in state.opt_state for name, value in part._asdict().items()}
+    return {
+        "params": state.params,
+        "batch_stats": state.batch_stats,
+        "optimizer": {name: value for name, value in slots.items() if jax.tree.leaves(value)},
+        "step": state.step,
+        **{name: getattr(state, name)._asdict() for name in _SMALL_PARTS},
+    }
+
+
+def from_stored(stored: dict[str, Any], like: TrainState, version: int) -> TrainState:
+    """The state in a checkpoint of this format version, with the structure and dtypes of `like`."""
+    expected = to_stored(like)
+    if version == 1:
+        stored = {name: expected[name] for name in _SMALL_PARTS[1:]} | stored
+    if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, expected):
+        raise InputError("The checkpoint's arrays do not fit this model and optimizer.")
+    arrays = jax.tree.map(lambda value, other: np.asarray(value, other.dtype), stored, expected)
+    slots = arrays.pop("optimizer")
+    opt_state = tuple(
+        part._replace(**{name: slots[name] for name in part._fields if name in slots})
+        for part in like.opt_state
+    )
+    for name in _SMALL_PARTS:
+        arrays[name] = getattr(like, name)._replace(**arrays[name])
+    return like._replace(opt_state=opt_state, **arrays)
