@@ -3,12 +3,12 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from resnet_jax.errors import InputError
-from resnet_jax.networks import NETWORKS, Name, is_resnet, takes_tables
+from resnet_jax.networks import CUSTOM, NETWORKS, Name, is_resnet, takes_tables
 from resnet_jax.setting_types import has_type, parse, wrong_type
 
 DEMO_DATA = "generated:shapes"
@@ -20,65 +20,81 @@ def _number(default: Any, low: float, high: float = math.inf) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
 
+def _code() -> Any:
+    """A field that holds a user's own code. It is no setting: it cannot be typed, or stored."""
+    return field(default=None, metadata={"code": True})
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     name: Name = "resnet50"
+    _: KW_ONLY
+    build: Callable[[int, Any], Any] | None = _code()
+    """From the class count and the activations' type to a Linen module. `name` is then `custom`."""
     stem: Literal["imagenet", "small"] = "imagenet"
     """Of a ResNet. The other networks have one stem each."""
     width: int = _number(64, 1, 1024)
     """Channels of a ResNet's stem. Every network's channels are in proportion to it."""
-    kernels: Literal["auto", "hopper", "xla", "reference"] = "auto"
-    num_classes: int | None = _number(None, 2, 1_000_000)
-    """Taken from the data. When set, the data must agree."""
-    sync_norm: bool = False
-    """BatchNorm over the rows of all devices, in place of each device's own."""
     depth: int = _number(3, 1, 64)
     """The hidden layers of `mlp`, each of `width` units."""
+    num_classes: int | None = _number(None, 2, 1_000_000)
+    """Taken from the data. When set, the data must agree."""
     weights: str | None = None
     """Start from a work folder, a safetensors file or `hf:NAME`, and take its network."""
     freeze_backbone: bool = False
     """Train only the head. The norms keep their statistics too."""
     zero_init_residual: bool = False
     """Each block of a ResNet starts as its shortcut, as in Goyal et al. 2017."""
+    sync_norm: bool = False
+    """BatchNorm over the rows of all devices, in place of each device's own."""
+    kernels: Literal["auto", "hopper", "xla", "reference"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.build is not None:
+            object.__setattr__(self, "name", CUSTOM)
 
 
 @dataclass(frozen=True)
 class DataConfig:
     path: str | None = None
-    image_size: int = _number(224, 8, 4096)
-    crop: Literal["none", "pad", "resized"] = "none"
-    """Training sees each image's centre square, that square shifted, or a random resized crop."""
-    flip: bool = True
-    workers: int = _number(0, 0, 1024)
-    """Decoding processes; 0 follows the CPUs that the process may use."""
-    cache: Literal["auto", "off"] = "auto"
-    synthetic_classes: int = _number(1000, 2, 1_000_000)
-    """The class count of a benchmark that is given no data."""
-    padding: int = _number(4, 0, 256)
-    """The most that `crop="pad"` shifts by, in pixels."""
+    _: KW_ONLY
+    splits: str | None = None
+    """Which folders are which split, as `train=A+B,val=C`. With `none`, they are classes."""
     holdout: float = _number(0.1, 0.001, 0.9)
     """The share of each class that validates, in a set without a validation split."""
-    skip_unreadable: bool = False
-    target: str | None = None
-    """The column of a table to predict."""
-    inputs: str | None = None
-    """The columns to predict it from, with commas between. By default all the others."""
-    fraction: float = _number(1.0, 0.0001, 1)
-    """The share of the training examples to use. The seed picks them."""
-    bootstrap: bool = False
-    """Pick them with replacement."""
+    always_hold_out: bool = False
+    """Validate on `holdout` of the training split, and leave the validation split unseen."""
     folds: int = _number(0, 0, 1000)
     """Of a cross-validation; 0 is none."""
     fold: int | None = _number(None, 0, 999)
     """The one that validates. Without it, a sweep has a member for each."""
+    fraction: float = _number(1.0, 0.0001, 1)
+    """The share of the training examples to use. The seed picks them."""
+    bootstrap: bool = False
+    """Pick them with replacement."""
+
+    image_size: int = _number(224, 8, 4096)
     val_image_size: int = _number(0, 0, 4096)
     """0 is the size that training ends with."""
-    always_hold_out: bool = False
-    """Validate on `holdout` of the training split, and leave the validation split unseen."""
-    splits: str | None = None
-    """Which folders are which split, as `train=A+B,val=C`. With `none`, they are classes."""
     pixel_range: str = "auto"
     """What becomes black and white in deep images: `auto`, `LOW,HIGH`, or `each` image's own."""
+    crop: Literal["none", "pad", "resized"] = "none"
+    """Training sees each image's centre square, that square shifted, or a random resized crop."""
+    padding: int = _number(4, 0, 256)
+    """The most that `crop="pad"` shifts by, in pixels."""
+    flip: bool = True
+
+    workers: int = _number(0, 0, 1024)
+    """Decoding processes; 0 follows the CPUs that the process may use."""
+    cache: Literal["auto", "off"] = "auto"
+    skip_unreadable: bool = False
+    synthetic_classes: int = _number(1000, 2, 1_000_000)
+    """The class count of a benchmark that is given no data."""
+
+    target: str | None = None
+    """The column of a table to predict."""
+    inputs: str | None = None
+    """The columns to predict it from, with commas between. By default all the others."""
 
 
 @dataclass(frozen=True)
@@ -96,20 +112,36 @@ class AugmentConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["sgd", "adamw"] = "sgd"
+    name: Literal["sgd", "adamw", "lars", "lamb", "lion", "muon", "custom"] = "sgd"
+    _: KW_ONLY
+    build: Callable[[Any], Any] | None = _code()
+    """From an optax schedule to an optax transformation. `name` is then `custom`."""
     lr: float = _number(0.1, 0)
-    """The peak rate, reached at the end of the warm-up."""
-    momentum: float = _number(0.9, 0, 0.9999)
-    """SGD's momentum, or AdamW's first beta."""
-    weight_decay: float = _number(1e-4, 0)
-    decay_norms_and_biases: bool = False
-    warmup_epochs: float = _number(5.0, 0)
+    """The peak learning rate, reached at the end of the warm-up."""
     lr_batch_size: int = _number(0, 0)
     """The batch that `lr` is meant for. The rate grows in proportion from there; 0 is off."""
-    accumulate: int = _number(1, 1, 1024)
-    """The parts in which each device works through its share of a batch."""
+    warmup_epochs: float = _number(5.0, 0)
     schedule: Literal["cosine", "constant"] = "cosine"
     """What follows the warm-up."""
+    momentum: float = _number(0.9, 0, 0.9999)
+    """Or the first beta."""
+    weight_decay: float = _number(1e-4, 0)
+    decay_norms_and_biases: bool = False
+    clip_norm: float = _number(0.0, 0)
+    """The largest global norm of the gradient; 0 is off."""
+    ema: float = _number(0.0, 0, 0.999999)
+    """The decay of a weight average, which is then what is validated and exported; 0 is off."""
+    accumulate: int = _number(1, 1, 1024)
+    """The microbatches in which each device works through its share of a batch."""
+
+    def __post_init__(self) -> None:
+        if self.build is not None:
+            object.__setattr__(self, "name", CUSTOM)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether a weight's update depends on that weight alone, however they are laid out."""
+        return self.name in ("sgd", "adamw", "lion")
 
 
 @dataclass(frozen=True)
@@ -165,29 +197,44 @@ class ResizingConfig:
 class Config:
     name: str = "run"
     """Names the default work folder. A recipe is named after its file."""
+    _: KW_ONLY
     workdir: str | None = None
     seed: int = _number(0, 0, 2**32 - 1)
-    precision: Literal["tf32", "bf16", "fp16", "fp32"] = "tf32"
+    epochs: int = _number(90, 1, 100_000)
     batch_size: int = _number(256, 1, 1_048_576)
     """Images a step, over all devices."""
-    epochs: int = _number(90, 1, 100_000)
-    label_smoothing: float = _number(0.0, 0, 1)
+
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
+    augment: AugmentConfig = AugmentConfig()
+    resizing: ResizingConfig = ResizingConfig()
+    loss: Callable[[Any, Any], Any] | None = _code()
+    """From logits and targets, both `[batch, outputs]`, to each example's loss, `[batch]`."""
+    label_smoothing: float = _number(0.0, 0, 1)
     optimizer: OptimizerConfig = OptimizerConfig()
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
-    augment: AugmentConfig = AugmentConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    cluster: ClusterConfig = ClusterConfig()
+
+    precision: Literal["tf32", "bf16", "fp16", "fp32"] = "tf32"
     deterministic: bool = False
     """Only GPU kernels that give the same bits every time."""
-    time_budget_seconds: float = _number(0.0, 0)
-    """Save and stop within this time; 0 is no limit. A SLURM job's own limit always counts."""
-    trace: TraceConfig = TraceConfig()
     variables: Literal["replicated", "parameter_server"] = "replicated"
     """Each device holds and updates all parameters and optimizer state, or its own shard."""
     memory: MemoryConfig = MemoryConfig()
-    resizing: ResizingConfig = ResizingConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    time_budget_seconds: float = _number(0.0, 0)
+    """Save and stop within this time; 0 is no limit. A SLURM job's own limit always counts."""
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    trace: TraceConfig = TraceConfig()
+    on_metrics: Callable[[int, dict[str, float]], Any] | None = _code()
+    """Called after each epoch with the steps done and the log's row, in the first process."""
+    recipe: str | None = field(default=None, compare=False, metadata={"code": True})
+    """The file that it was loaded from, which another process runs to get the same code."""
+
+    @property
+    def custom_parts(self) -> tuple[str, ...]:
+        """The user's own code that decides what is learned."""
+        return tuple(key for key, part in _parts(self).items() if part and key != "on_metrics")
 
     @property
     def train_size(self) -> int:
@@ -202,6 +249,15 @@ class Config:
 def settings(config: Config) -> dict[str, Any]:
     """Every setting under its dotted key."""
     return {key: value for key, _, value in _leaves(config)}
+
+
+def as_dict(config: Config) -> dict[str, Any]:
+    """The settings, nested as the dataclasses are."""
+    nested: dict[str, Any] = {}
+    for key, value in settings(config).items():
+        group, _, name = key.rpartition(".")
+        (nested.setdefault(group, {}) if group else nested)[name] = value
+    return nested
 
 
 def public_settings(config: Config) -> dict[str, Any]:
@@ -228,7 +284,39 @@ def check(config: Config) -> None:
             f"data.folds is {data.folds} and data.fold is {data.fold}. A cross-validation needs "
             "2 folds or more, which are numbered from 0."
         )
+    _check_parts(config)
     (_check_table if takes_tables(config.model.name) else _check_network)(config)
+
+
+def _parts(config: Config) -> dict[str, Any]:
+    return {
+        "model.build": config.model.build,
+        "optimizer.build": config.optimizer.build,
+        "loss": config.loss,
+        "on_metrics": config.on_metrics,
+    }
+
+
+def _check_parts(config: Config) -> None:
+    for key, part in _parts(config).items():
+        if part is not None and not callable(part):
+            raise InputError(f"{key} must be a function, not a {type(part).__name__}.")
+    for key, group in (("model", config.model), ("optimizer", config.optimizer)):
+        if group.name == CUSTOM and not group.build:
+            raise InputError(f"{key}.name is custom, but the recipe has no {key}.build.")
+    if config.model.build and config.model.sync_norm:
+        raise InputError(
+            "model.sync_norm is for our networks. Give your own BatchNorm axis_name='data'."
+        )
+    optimizer = config.optimizer
+    if config.variables == "parameter_server" and (
+        optimizer.clip_norm or not optimizer.is_elementwise
+    ):
+        what = "optimizer.clip_norm" if optimizer.is_elementwise else f"{optimizer.name} optimizer"
+        raise InputError(
+            f"variables=parameter_server cannot be used with the {what}, which may need whole "
+            "layers where each device has only a shard. Use --set variables=replicated."
+        )
 
 
 def _check_table(config: Config) -> None:
@@ -274,13 +362,15 @@ def _check_network(config: Config) -> None:
         raise InputError(f"model.zero_init_residual is for the ResNets. Unset it for {name}.")
     if config.model.freeze_backbone and not config.model.weights:
         raise InputError("model.freeze_backbone needs trained weights: set model.weights too.")
-    if not is_resnet(name) and config.model.width % 4:
+    if not is_resnet(name) and name != CUSTOM and config.model.width % 4:
         raise InputError(
             f"model.width is {config.model.width}, but must be a multiple of 4 for {name}. "
             "64 is the published network."
         )
-    if network.detects and (config.augment != AugmentConfig() or config.label_smoothing):
-        raise InputError(f"augment and label_smoothing are for classifiers. Unset them for {name}.")
+    if network.detects and (
+        config.augment != AugmentConfig() or config.label_smoothing or config.loss
+    ):
+        raise InputError(f"augment, label_smoothing and loss are for classifiers, not for {name}.")
 
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -298,7 +388,7 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
             value = parse(key, types_[key], value)
         config = _replace(config, key.split("."), value)
     after, data = NETWORKS.get(str(config.model.name)), config.data
-    if before and after and before != after:
+    if before and after and before != after and config.model.name != CUSTOM:
         if "data.image_size" not in changes and (
             data.image_size == before.image_size or after.detects
         ):
@@ -311,6 +401,8 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
 def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
     for spec in dataclasses.fields(node):
         value = getattr(node, spec.name)
+        if spec.metadata.get("code"):
+            continue
         if not (isinstance(spec.type, type) and dataclasses.is_dataclass(spec.type)):
             yield prefix + spec.name, spec, value
         elif isinstance(value, spec.type):
@@ -321,17 +413,31 @@ def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
 
 def _replace(node: Any, path: list[str], value: Any) -> Any:
     name, *rest = path
-    return dataclasses.replace(
-        node, **{name: _replace(getattr(node, name), rest, value) if rest else value}
-    )
+    changes = {name: _replace(getattr(node, name), rest, value) if rest else value}
+    if name == "name" and value != CUSTOM and hasattr(node, "build"):
+        changes["build"] = None  # one of ours in place of the recipe's own, for a comparison
+    return dataclasses.replace(node, **changes)
 
 
 def unknown_key_message(key: str) -> str:
     known = list(settings(Config()))
     if members := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key} is a group of settings. Set one of {', '.join(members)}."
+    if key in _parts(Config()):
+        return f"{key} is Python, so it goes in the recipe's file."
     last = key.rpartition(".")[2]
     last = {"learning_rate": "lr", "wd": "weight_decay"}.get(last, last)
-    nearest = [name for name in known if name.rpartition(".")[2] == last]
-    nearest = difflib.get_close_matches(key, nearest or known, n=1, cutoff=0)
-    return f"There is no setting {key!r}. Did you mean {nearest[0]}?"
+    ends = {name.rpartition(".")[2]: name for name in known}
+    same_end = [name for name in known if name.rpartition(".")[2] == last]
+    near = (
+        difflib.get_close_matches(key, same_end, n=1, cutoff=0)
+        or [n for n in difflib.get_close_matches(key, known, cutoff=0.8) if _ends_alike(n, last)]
+        or [ends[end] for end in difflib.get_close_matches(last, ends, cutoff=0.8)]
+    )
+    advice = f"Did you mean {near[0]}?" if near else "train --list-settings shows them all."
+    return f"There is no setting {key!r}. {advice}"
+
+
+def _ends_alike(known: str, last: str) -> bool:
+    """A long group name in common, such as `optimizer.`, makes any two keys look alike."""
+    return difflib.SequenceMatcher(None, known.rpartition(".")[2], last).ratio() >= 0.5

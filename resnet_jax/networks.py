@@ -14,7 +14,10 @@ Name = Literal[
     "alexnet",
     "ssd300",
     "mlp",
+    "custom",
 ]
+CUSTOM = "custom"
+"""The name of a model or an optimizer that the recipe builds."""
 
 # ImageNet's channel statistics on the scale of 0 to 1, as torchvision uses them.
 MEAN_RGB = (0.485, 0.456, 0.406)
@@ -30,15 +33,19 @@ class Network(NamedTuple):
     classes: int = 1000
     detects: bool = False
     """A detector's default boxes are laid out for `image_size`, so it takes no other."""
+    first_stride: int = 4
+    """Where its first stage is, for telling a small step from a large one. For networks other than
+    the ResNets, estimated from their arithmetic for each kernel launch."""
 
 
 NETWORKS: dict[str, Network] = {
     **{f"resnet{depth}": Network(224, 8, batch_norm=True) for depth in (18, 34, 50, 101, 152)},
-    "inception3": Network(299, 75, batch_norm=True, dropout=0.5),
-    "inception4": Network(299, 75, batch_norm=True, dropout=0.2),
-    "vgg16": Network(224, 32, batch_norm=False, dropout=0.5),
+    "inception3": Network(299, 75, batch_norm=True, dropout=0.5, first_stride=8),
+    "inception4": Network(299, 75, batch_norm=True, dropout=0.2, first_stride=8),
+    "vgg16": Network(224, 32, batch_norm=False, dropout=0.5, first_stride=2),
     "alexnet": Network(224, 63, batch_norm=False, dropout=0.5),
-    "ssd300": Network(300, 300, batch_norm=False, classes=91, detects=True),
+    "ssd300": Network(300, 300, batch_norm=False, classes=91, detects=True, first_stride=2),
+    CUSTOM: Network(224, 8, batch_norm=True),
 }
 """The networks for images."""
 

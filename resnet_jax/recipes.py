@@ -4,10 +4,12 @@ import dataclasses
 import os
 import re
 import runpy
+import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
-from resnet_jax.config import Config, check, unknown_key_message
+from resnet_jax.config import Config, check, override, settings, unknown_key_message
 from resnet_jax.errors import InputError
 
 
@@ -24,6 +26,11 @@ def recipe_names() -> list[str]:
 def load_recipe(file_or_name: str | os.PathLike[str]) -> Config:
     """Run a recipe and check its config. Unless the recipe names it, it takes the file's name."""
     path = _find(Path(os.path.expanduser(file_or_name)))
+    if (
+        path.resolve().parent != recipe_folder().resolve()
+        and (folder := str(path.parent.resolve())) not in sys.path
+    ):
+        sys.path.append(folder)  # so that it can import a model from the file beside it
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
@@ -35,7 +42,24 @@ def load_recipe(file_or_name: str | os.PathLike[str]) -> Config:
         check(config)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return dataclasses.replace(config, name=path.stem) if config.name == Config.name else config
+    name = path.stem if config.name == Config.name else config.name
+    return dataclasses.replace(config, name=name, recipe=str(path.resolve()))
+
+
+def describe(config: Config) -> dict[str, Any]:
+    """As JSON, from which `rebuild` makes the same config in another process."""
+    if config.custom_parts and not config.recipe:
+        raise InputError(
+            f"This runs in a process of its own, which can get {config.custom_parts[0]} only "
+            "from a recipe's file. Put the config in one."
+        )
+    has_code = config.custom_parts or config.on_metrics
+    return {"recipe": config.recipe if has_code else None, "settings": settings(config)}
+
+
+def rebuild(described: dict[str, Any]) -> Config:
+    base = load_recipe(described["recipe"]) if described["recipe"] else Config()
+    return override(base, described["settings"])
 
 
 def _find(path: Path) -> Path:

@@ -9,7 +9,7 @@ from resnet_jax import cli
 from resnet_jax.commands import build_parser
 from tests.datasets import write
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import numpy as np
 from input_pipeline.errors import DataError
 from resnet_jax.cluster import preemption as stop
 from resnet_jax.cluster import slurm, tasks
-from resnet_jax.config import Config, check
+from resnet_jax.config import Config, as_dict, check
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.networks import takes_tables
 from resnet_jax.storage import paths
@@ -168,7 +168,7 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
         history.append(
             Epoch(epoch, rate, train, nan, val, nan, seconds, speed, nan, 0.0, epoch * steps)
         )
-    fields = {"format_version": paths.RUN_CONFIG_VERSION, **dataclasses.asdict(config)}
+    fields = {"format_version": paths.RUN_CONFIG_VERSION, **as_dict(config)}
     try:
         text = json.dumps(fields | {"resolved": {"kernels": _kernels(config)}}, indent=2)
         paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")

@@ -1,7 +1,6 @@
 """Everything that a run writes. Only the leader has a `WorkFolder`."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import time
@@ -14,7 +13,7 @@ import jax
 
 from resnet_jax.cluster import slurm
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.config import Config
+from resnet_jax.config import Config, as_dict
 from resnet_jax.storage import paths
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.training import checkpoint, logs, orbax_files, run_files
@@ -103,7 +102,7 @@ class WorkFolder(Keeper):
         self._logs = logs.Logs(self.path, record.history)
 
     def describe(self, record: RunRecord) -> None:
-        fields = {"format_version": paths.RUN_CONFIG_VERSION, **dataclasses.asdict(self._config)}
+        fields = {"format_version": paths.RUN_CONFIG_VERSION, **as_dict(self._config)}
         fields["resolved"] = {
             "kernels": record.kernels,
             "num_classes": len(record.classes),

@@ -58,7 +58,7 @@ class Architecture:
 
     def build(self, num_classes: int) -> Model:
         """For inference, in float32."""
-        config = Config(model=ModelConfig(self.name, self.stem, self.width))  # type: ignore[arg-type]
+        config = Config(model=ModelConfig(self.name, stem=self.stem, width=self.width))  # type: ignore[arg-type]
         return build_model(config, num_classes, ReferenceLayers(np.float32, train=False))
 
 
