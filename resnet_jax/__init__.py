@@ -22,7 +22,7 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
     Asked to stop, it saves and raises `errors.Interrupted`, or `KeyboardInterrupt` for Ctrl-C.
     """
     if takes_tables(config.model.name):
-        from resnet_jax.sweep.run import train_table
+        from resnet_jax.tabular.run import train_table
 
         return train_table(config, accept_changes=accept_changes, fresh=fresh)
     from resnet_jax.training import train as run

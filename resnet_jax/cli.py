@@ -6,19 +6,22 @@ Messages go to standard error. Standard output holds a command's result and noth
 import argparse
 import contextlib
 import dataclasses
+import difflib
+import importlib.metadata
 import json
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from resnet_jax.config import Config, check, override
+from resnet_jax.config import Config, check, override, settings
 from resnet_jax.console import LossyStream, PlainConsole, discard
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.networks import takes_tables
@@ -37,6 +40,57 @@ _FLAGS = {
     "--epochs": ("epochs", "N", "passes over the training set"),
     "--lr": ("optimizer.lr", "X", "the peak learning rate"),
 }
+
+log = logging.getLogger(__name__)
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises `InputError` for a command line that it cannot read."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Before Python 3.13, argparse takes -1e-3 for a flag, and the message would miss the point.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Each command refuses its own strays. argparse would answer with the program's usage."""
+        found, strays = super().parse_known_args(args, namespace)
+        if strays:
+            raise InputError(f"Unknown argument {' '.join(strays)}. {self._advice(strays[0])}")
+        return found, strays
+
+    def error(self, message: str) -> NoReturn:
+        (self.print_usage if self._is_command else self.print_help)(sys.stderr)
+        raise InputError(f"{message[0].upper()}{message[1:]}.")
+
+    @property
+    def _is_command(self) -> bool:
+        return self.get_default("run") is not None
+
+    def _advice(self, stray: str) -> str:
+        if not self._is_command:
+            return "Flags go after the command."
+        flags, word = self._option_string_actions, stray.partition("=")[0]
+        is_flag = word.startswith("-")
+        if is_flag and (dashed := "--" + word.lstrip("-").replace("_", "-")) in flags:
+            return f"Did you mean {dashed}?"
+        if "--set" in flags:
+            if not is_flag and "=" in stray:
+                return f"Each setting takes a --set of its own: --set {stray}"
+            name = word.lstrip("-").replace("-", "_")
+            keys = [key for key in settings(Config()) if f".{key}".endswith(f".{name}")]
+            if is_flag and len(keys) == 1:
+                return f"Did you mean --set {keys[0]}=VALUE?"
+        if is_flag and (near := difflib.get_close_matches(word, flags, n=1, cutoff=0.75)):
+            return f"Did you mean {near[0]}?"
+        return f"See {self.prog} --help."
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("resnet-jax")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def add_group(commands: Any, name: str, summary: str) -> Any:
@@ -67,6 +121,7 @@ def add_config_arguments(
         if tables or flag != "--target":
             parser.add_argument(flag, dest=key, metavar=metavar, help=helps.get(flag[2:], text))
     add_set_argument(parser)
+    parser.set_defaults(tables=tables, loaded_config=None)
 
 
 def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
@@ -118,29 +173,16 @@ def changes(args: argparse.Namespace) -> dict[str, str]:
     return found | {key: value for key, value in flags.items() if value is not None}
 
 
-def read_config(args: argparse.Namespace, *, tables: bool = False) -> Config:
+def read_config(args: argparse.Namespace) -> Config:
+    """The recipe with the flags applied. It runs once, however often this is called."""
+    if args.loaded_config:
+        return args.loaded_config
     config = override(load_recipe(args.config), changes(args))
     check(config)
-    if takes_tables(config.model.name) and not tables:
+    if takes_tables(config.model.name) and not args.tables:
         raise InputError("This command is for images. mlp works with train, sweep and profile.")
-    data = config.data.path or ""
-    is_table = data.lower().endswith((".csv", ".tsv", ".npz")) and os.path.isfile(data)
-    if is_table and tables and not takes_tables(config.model.name):
-        raise InputError(
-            f"{data} is a table, but {config.model.name} takes a folder of images. For a table, "
-            "give --config mlp --target COLUMN."
-        )
+    args.loaded_config = config
     return config
-
-
-def read_measured_config(args: argparse.Namespace, *, tables: bool = False) -> Config:
-    """For timing a step: `model.weights` decides the network, as it does for `train`."""
-    config = read_config(args, tables=tables)
-    if not config.model.weights or takes_tables(config.model.name):
-        return config
-    from resnet_jax.training.finetune import as_trained
-
-    return as_trained(config)
 
 
 def list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
@@ -227,9 +269,6 @@ def fail(message: str, status: int, *, as_json: bool) -> int:
     if as_json:
         print(to_json({"error": message, "exit_status": status}))
     return status
-
-
-log = logging.getLogger(__name__)
 
 
 def add_document_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,7 +23,7 @@ def sizes(text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = cli.read_config(args, tables=True)
+    config = cli.read_config(args)
     if not takes_tables(config.model.name):
         raise InputError("--config must train on a table, as mlp does. --images takes the other.")
     if "torch" not in args.skip:

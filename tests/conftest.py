@@ -9,9 +9,9 @@ import jax
 import pytest
 
 import resnet_jax
-from resnet_jax.commands import main
 from resnet_jax.config import override
 from resnet_jax.gpu import check as gpu_check
+from resnet_jax.main import main
 from resnet_jax.weights.pretrained import Architecture
 from tests.datasets import snapshot, write_class_folders
 from tests.training.small import small_config

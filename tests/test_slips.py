@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from resnet_jax import cli
-from resnet_jax.commands import build_parser
+from resnet_jax.main import build_parser
 from tests.datasets import write
 
 ROOT = Path(__file__).parents[1]
@@ -70,4 +70,4 @@ def test_the_commands_in_the_docs_parse_and_their_settings_exist():
     for line in examples:
         args = parser.parse_args(shlex.split(line, comments=True))
         if getattr(args, "config", None):
-            cli.read_config(args, tables=True)
+            cli.read_config(args)

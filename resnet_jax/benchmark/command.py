@@ -23,6 +23,7 @@ from resnet_jax.report.terminal import print_document
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
 from resnet_jax.timing import Method
+from resnet_jax.training.command import read_measured_config
 
 _USUAL_STEPS = "20, or enough for half a second"
 _NOTHING_YET = "Nothing had been measured yet."
@@ -158,7 +159,7 @@ def run_infer(args: argparse.Namespace) -> int:
 
 
 def _read_workload(args: argparse.Namespace) -> tuple[Workload, RecordFile]:
-    config = cli.read_measured_config(args)
+    config = read_measured_config(args)
     file, num_classes = _record_file(config), classes_of(config)
     if "data.path" in cli.changes(args):
         from resnet_jax.training.data import find_dataset

@@ -7,6 +7,7 @@ along. This module is also that process's program; the two sides exchange JSON f
 import dataclasses
 import json
 import logging
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -107,16 +108,27 @@ def measure_inference_alone(
 
 
 def capture_alone(
-    config: Config, folder: Path, steps: int, nsys_report: str | None, wrapper: Sequence[str]
+    capture: str,
+    config: Config,
+    folder: Path,
+    steps: int,
+    nsys_report: str | None,
+    wrapper: Sequence[str],
 ) -> None:
-    """`capture.capture`, under the command `wrapper` if there is one."""
-    _ask("capture", config, Method(steps=steps), wrapper, folder=str(folder), report=nsys_report)
+    """The function named `capture`, under the command `wrapper` if there is one."""
+    _ask(
+        "capture",
+        config,
+        Method(steps=steps),
+        wrapper,
+        capture=capture,
+        folder=str(folder),
+        report=nsys_report,
+    )
 
 
-def _capture(config: Config, method: Method, folder: str, report: str | None) -> None:
-    from resnet_jax.profiling.capture import capture
-
-    capture(config, Path(folder), method.steps or 1, report)
+def _capture(config: Config, method: Method, capture: str, folder: str, report: str | None) -> None:
+    pkgutil.resolve_name(capture)(config, Path(folder), method.steps or 1, report)
 
 
 def _step(

@@ -1,17 +1,19 @@
 """`resnet-jax hardware`."""
 
 import argparse
+import contextlib
 import os
+from pathlib import Path
 from typing import Any
 
 from resnet_jax import cli, console
 from resnet_jax.benchmark.keeping import signals_interrupt
+from resnet_jax.benchmark.records import read_record
 from resnet_jax.cluster import tasks
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.hardware.record import PARTS
-from resnet_jax.report.recognise import is_hardware_record
 
 LONGEST_BURN_SECONDS = 7 * 24 * 3600
 
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--burn is {args.burn:,} s, but the most is {LONGEST_BURN_SECONDS:,}.")
     cli.check_documents(args, tables=_TABLES, figures=_FIGURES)
     if args.out:
-        args.guard.check(args.out, "--out", is_hardware_record)
+        args.guard.check(args.out, "--out", _is_hardware_record)
     if args.burn and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.88")  # for the pattern
     from resnet_jax.cluster.distributed import Cluster
@@ -74,3 +76,9 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(cli.to_json(record))
     return int(record.verdict == "fail")
+
+
+def _is_hardware_record(path: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return read_record(path)[0] == "hardware"
+    return False

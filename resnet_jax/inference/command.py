@@ -90,12 +90,6 @@ def _looks_like_weights(text: str) -> bool:
     return is_run or text.startswith("hf:") or text.endswith(".safetensors")
 
 
-def _is_for_tables(args: argparse.Namespace) -> bool:
-    from resnet_jax.tabular.models import is_table_model
-
-    return is_table_model(Path(os.path.expanduser(args.weights)))
-
-
 def _load(args: argparse.Namespace) -> "PretrainedModel":
     from resnet_jax.sweep import records, results
     from resnet_jax.training.trained import load_pretrained
@@ -129,8 +123,6 @@ def _find_images(args: argparse.Namespace, load: Callable[[], "PretrainedModel"]
 
 
 def run_evaluate(args: argparse.Namespace) -> int:
-    if _is_for_tables(args):
-        raise InputError(f"{args.weights} is a model of tables. Give a table to predict instead.")
     from input_pipeline.layouts.unused import in_words
     from resnet_jax.inference.choose import choose_images
     from resnet_jax.inference.evaluate import evaluate
@@ -159,12 +151,6 @@ def run_evaluate(args: argparse.Namespace) -> int:
 def run_predict(args: argparse.Namespace) -> int:
     if _looks_like_weights(last := args.inputs[-1]) and not _looks_like_weights(args.weights):
         raise InputError(f"The weights come first: resnet-jax predict {last} IMAGE...")
-    if _is_for_tables(args):
-        from resnet_jax.tabular import command as tables
-
-        if args.latest:
-            raise InputError("A table is predicted with the best weights. Export with --latest.")
-        return tables.run_predict(args)
     if args.out:
         raise InputError("--out is for a model of tables. For images, redirect --json.")
     from input_pipeline.loose import LooseFiles
@@ -190,7 +176,8 @@ def run_predict(args: argparse.Namespace) -> int:
     return int(bool(record["unreadable"]))
 
 
-def run_export(args: argparse.Namespace) -> int:
+def export_path(args: argparse.Namespace) -> Path:
+    """The file to write, if it may be written."""
     out = Path(os.path.expanduser(args.out))
     if out.suffix != ".safetensors" or out.is_dir():
         order = " The weights to read come first." * _looks_like_weights(str(out))
@@ -198,10 +185,11 @@ def run_export(args: argparse.Namespace) -> int:
     source = cli.user_path(args.weights)
     guard = Guard(args.overwrite, paths.files_of_weights(source), paths.saves_in(source))
     guard.check(out, "OUT.safetensors")
-    if _is_for_tables(args):
-        from resnet_jax.tabular import command as tables
+    return out
 
-        return tables.run_export(args)
+
+def run_export(args: argparse.Namespace) -> int:
+    out = export_path(args)
     from resnet_jax.weights.file import write_weights
 
     trained = _load(args)

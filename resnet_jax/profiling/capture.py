@@ -20,9 +20,7 @@ from resnet_jax.gpu.monitor import monitor
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.usage import Usage, mean_usage
 from resnet_jax.models.cost import train_flops_per_image
-from resnet_jax.networks import takes_tables
 from resnet_jax.profiling import hlo
-from resnet_jax.tabular.capture import capture_table
 from resnet_jax.training import train as run
 from resnet_jax.training.data import find_dataset
 from resnet_jax.training.display import Display
@@ -42,9 +40,6 @@ def capture(
     config: Config, folder: Path, steps: int, nsys_report: str | None = None, *, layers: bool = True
 ) -> None:
     """Leave a trace and its facts in `folder`. Given a report's name, `nsys` does the tracing."""
-    if takes_tables(config.model.name):
-        capture_table(config, folder, steps, nsys_report)
-        return
     run.require_classifier(config)
     alone = Cluster(stop := PreemptionHandler(), config.cluster.timeout_seconds)
     if alone.size > 1:

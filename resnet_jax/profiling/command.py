@@ -12,6 +12,7 @@ from resnet_jax.baselines.workload import TORCH_MODES
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.cards import Card
 from resnet_jax.hardware.record import read_ceilings
+from resnet_jax.training.command import read_measured_config
 
 MOST_STEPS = 1000
 
@@ -64,8 +65,11 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     cli.add_document_arguments(parser)
 
 
-def run_profile(args: argparse.Namespace) -> int:
-    config = cli.read_measured_config(args, tables=True)
+def run_profile(
+    args: argparse.Namespace, capture: str = "resnet_jax.profiling.capture:capture"
+) -> int:
+    """`capture` names the function that traces, in a subprocess."""
+    config = read_measured_config(args)
     if args.steps > MOST_STEPS:
         raise InputError(f"--steps is {args.steps:,}, but a trace holds at most {MOST_STEPS:,}.")
     data = [cli.user_path(config.data.path)] if config.data.path else []
@@ -74,7 +78,7 @@ def run_profile(args: argparse.Namespace) -> int:
     from resnet_jax.profiling.profile import PEER_FOLDER, profile
 
     torch_mode = args.torch_mode if args.against else None
-    folder = profile(config, args.steps, use_nsys=args.nsys, torch_mode=torch_mode)
+    folder = profile(capture, config, args.steps, use_nsys=args.nsys, torch_mode=torch_mode)
     log.info(f"The trace is in {folder}")
     return _analyze(folder, folder / PEER_FOLDER if args.against else None, ceilings, args)
 

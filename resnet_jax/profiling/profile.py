@@ -7,9 +7,8 @@ from pathlib import Path
 from resnet_jax.baselines.workload import Workload, require_torch
 from resnet_jax.benchmark import isolated
 from resnet_jax.config import Config
-from resnet_jax.errors import InputError, RunError
+from resnet_jax.errors import RunError
 from resnet_jax.gpu import profile_metadata as facts
-from resnet_jax.networks import takes_tables
 from resnet_jax.profiling.traces import nsys
 from resnet_jax.storage import paths
 from resnet_jax.timing import Method
@@ -20,16 +19,14 @@ _REPORT = "trace.nsys-rep"
 log = logging.getLogger(__name__)
 
 
-def profile(config: Config, steps: int, *, use_nsys: bool, torch_mode: str | None) -> Path:
+def profile(
+    capture: str, config: Config, steps: int, *, use_nsys: bool, torch_mode: str | None
+) -> Path:
     """Returns a new folder beside the run's own. `torch_mode` may be `auto`."""
     parent = Path(f"{paths.work_folder(config)}-profile")
     stamp = f"{datetime.datetime.now():%Y-%m-%dT%H%M%S}"
     folder = paths.first_free(parent, lambda n: f"{stamp}-{n}" if n else stamp)
     wrapper = nsys.recording(folder / _REPORT) if use_nsys else []
-    if torch_mode and takes_tables(config.model.name):
-        raise InputError(
-            "--against is for images. scripts/sweep_speed.py compares mlp with PyTorch."
-        )
     if torch_mode:
         require_torch(config)
     if config.data.path:
@@ -37,7 +34,7 @@ def profile(config: Config, steps: int, *, use_nsys: bool, torch_mode: str | Non
     paths.require_writable(parent, "--workdir")
 
     log.info("Profiling resnet-jax...")
-    isolated.capture_alone(config, folder, steps, _REPORT if use_nsys else None, wrapper)
+    isolated.capture_alone(capture, config, folder, steps, _REPORT if use_nsys else None, wrapper)
     if use_nsys and not (folder / _REPORT).exists():
         raise RunError(
             "Nsight Systems left no report. It needs an NVIDIA GPU; see its output above."

@@ -1,11 +1,8 @@
 """Telling our own reports by their content, since only those are replaced unasked."""
 
-import contextlib
 import re
 from pathlib import Path
 
-from resnet_jax.benchmark.records import read_record
-from resnet_jax.errors import InputError
 from resnet_jax.storage.outputs import Recogniser, starts_with
 
 is_page = starts_with(
@@ -54,9 +51,3 @@ def is_figure(path: Path) -> bool:
         [rb"/MediaBox \[ 0 0 468 \d+\.\d+ \]", rb"/Creator \(Matplotlib", rb"/CIDFontType2"],
     )
     return any(all(re.search(mark, data) for mark in each) for each in marks)
-
-
-def is_hardware_record(path: Path) -> bool:
-    with contextlib.suppress(InputError):
-        return read_record(path)[0] == "hardware"
-    return False

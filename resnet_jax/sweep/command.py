@@ -4,14 +4,17 @@ import argparse
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from resnet_jax import cli
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.storage import paths
-from resnet_jax.sweep.members import STRATEGIES, Part, expand
+from resnet_jax.sweep.members import STRATEGIES, Member, Part, expand
 from resnet_jax.sweep.page import sweep_document
 from resnet_jax.sweep.results import SweepResult
+
+if TYPE_CHECKING:
+    from resnet_jax.sweep.run import Trainer
 
 
 def add_parser(commands: Any) -> None:
@@ -45,8 +48,13 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = cli.read_config(args, tables=True)
-    members = expand(config, _grid(args), args.seeds)
+    return run_members(args, expand(cli.read_config(args), read_grid(args), args.seeds))
+
+
+def run_members(
+    args: argparse.Namespace, members: list[Member], train: "Trainer | None" = None
+) -> int:
+    config = members[0].config
     if args.fresh and args.part.of > 1:
         raise InputError("--fresh would move the other parts' work. Give another --workdir.")
     workdir = paths.work_folder(config)
@@ -64,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     from resnet_jax.sweep.run import Options, sweep
 
     options = Options(args.fresh, args.accept_changes, args.part, args.chunk, args.strategy)
-    result = sweep(members, workdir, options)
+    result = sweep(members, workdir, options, train)
     cli.publish(sweep_document(result, every_member=bool(args.html or args.export)), args)
     if all(member.status == "diverged" for member in result.members):
         raise RunError("Every member diverged. With --fresh, try lower learning rates.")
@@ -78,7 +86,7 @@ def without_curves(result: SweepResult) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key != "curves"}
 
 
-def _grid(args: argparse.Namespace) -> dict[str, list[str]]:
+def read_grid(args: argparse.Namespace) -> dict[str, list[str]]:
     grid, fixed = {}, cli.changes(args)
     for item in args.over:
         key, equals, values = (text.strip() for text in item.partition("="))

@@ -4,13 +4,11 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError
 from resnet_jax.networks import takes_tables
-from resnet_jax.tabular.tables import table_files
 
 MOST_MEMBERS = 16_384
 STRATEGIES = ("loop", "vectorised", "processes")
@@ -43,20 +41,17 @@ class Part(NamedTuple):
 
 
 def expand(config: Config, over: Mapping[str, Sequence[Any]], seeds: int = 1) -> list[Member]:
-    """Every combination, and of each every fold and seed. A folder of tables gives each file."""
-    axes = dict(over)
-    if fixed := [key for key in axes if key.startswith(_OF_THE_SWEEP)]:
+    """Every combination, and of each every fold and seed."""
+    if fixed := [key for key in over if key.startswith(_OF_THE_SWEEP)]:
         raise InputError(f"{fixed[0]} is the same for a whole sweep. Give it with --set.")
-    if "seed" in axes and seeds > 1:
+    if "seed" in over and seeds > 1:
         raise InputError("Give the seeds with --seeds or with --over seed=..., not both.")
     tables = takes_tables(config.model.name)
-    if tables and "data.path" not in axes and (files := _files(config.data.path)):
-        axes = {"data.path": files} | axes
-    _require_few(math.prod(map(len, axes.values())) * seeds)
+    _require_few(math.prod(map(len, over.values())) * seeds)
 
     configs: list[Config] = []
-    for values in itertools.product(*axes.values()):
-        check(point := override(config, dict(zip(axes, values, strict=True))))
+    for values in itertools.product(*over.values()):
+        check(point := override(config, dict(zip(over, values, strict=True))))
         if takes_tables(point.model.name) != tables:
             raise InputError("One sweep cannot hold both mlp and image networks.")
         folds = [point.data.fold]
@@ -75,18 +70,6 @@ def program_of(config: Config, also: Collection[str] = ()) -> tuple[Any, ...]:
     """The settings in which members must agree to share a compiled step."""
     pairs = settings(config).items()
     return tuple(value for key, value in pairs if key in also or not key.startswith(_NOT_COMPILED))
-
-
-def _files(path: str | None) -> list[str]:
-    if path is None or not (folder := Path(path).expanduser()).is_dir():
-        return []
-    try:
-        files = table_files(folder)
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    if not files:
-        raise InputError(f"{folder} holds no .csv, .tsv, .parquet or .npz file.")
-    return list(map(str, files))
 
 
 def _require_few(count: int) -> None:

@@ -1,93 +1,88 @@
-"""`resnet-jax export` and `resnet-jax predict`, for models of tables."""
+"""Which command lines are about tables, and what the commands then do."""
 
 import argparse
-import csv
-import logging
-import math
-import re
-from collections.abc import Sequence
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from resnet_jax import cli
 from resnet_jax.errors import InputError
-from resnet_jax.storage import outputs, paths
-from resnet_jax.sweep.results import csv_text
-from resnet_jax.tabular.models import Predictions, export_member, predict_table
-from resnet_jax.tabular.tables import is_identifier_name
-from resnet_jax.text import printable
+from resnet_jax.networks import takes_tables
 
-_NEGATIVE = re.compile(r"-[1-9][0-9]{0,18}")
-
-log = logging.getLogger(__name__)
+Run = Callable[[argparse.Namespace], int]
 
 
-def run_export(args: argparse.Namespace) -> int:
-    """Takes `weights`, `out`, `latest`, `member` and `json`."""
-    workdir, out = (Path(path).expanduser() for path in (args.weights, args.out))
-    model = export_member(workdir, out, args.member, latest=args.latest)
-    log.info(f"Member {model.member}, as it was after epoch {model.epoch}, is in {args.out}")
+def run_for(command: str | None, args: argparse.Namespace) -> Run | None:
+    """What runs in place of the command's own function, if its recipe or weights are of tables."""
+    with_recipe = {"train": _train, "sweep": _sweep, "profile": _profile}
+    if command in with_recipe:
+        return with_recipe[command] if _trains_on_tables(args) else None
+    if command not in ("evaluate", "predict", "export"):
+        return None
+    from resnet_jax.tabular import models, predict
+
+    if not models.is_table_model(cli.user_path(args.weights)):
+        return None
+    if command == "evaluate":
+        raise InputError(f"{args.weights} is a model of tables. Give a table to predict instead.")
+    return predict.run_predict if command == "predict" else predict.run_export
+
+
+def _trains_on_tables(args: argparse.Namespace) -> bool:
+    config = cli.read_config(args)
+    if takes_tables(config.model.name):
+        return True
+    data = config.data.path or ""
+    if data.lower().endswith((".csv", ".tsv", ".npz")) and os.path.isfile(data):
+        raise InputError(
+            f"{data} is a table, but {config.model.name} takes a folder of images. For a table, "
+            "give --config mlp --target COLUMN."
+        )
+    return False
+
+
+def _train(args: argparse.Namespace) -> int:
+    from resnet_jax.tabular.run import train_table
+
+    config = cli.read_config(args)
+    result = train_table(config, accept_changes=args.accept_changes, fresh=args.fresh)
     if args.json:
-        *inputs, target = model.columns
-        facts = {"file": str(args.out), "member": model.member, "epoch": model.epoch}
-        print(cli.to_json(facts | {"inputs": inputs, "target": target}))
+        print(cli.to_json(result))
     return 0
 
 
-def run_predict(args: argparse.Namespace) -> int:
-    """Takes `weights`, `inputs`, `member`, `out`, `overwrite` and `json`."""
-    if len(args.inputs) > 1:
-        raise InputError(f"A model of tables takes one table, not {len(args.inputs)} files.")
-    table, out = Path(args.inputs[0]).expanduser(), args.out and Path(args.out).expanduser()
-    weights = Path(args.weights).expanduser()
-    if out:
-        read = [table, *paths.files_of_weights(weights)]
-        guard = outputs.Guard(args.overwrite, read, paths.saves_in(weights))
-        guard.check(out, "--out", _is_predictions)
-    columns = _columns(found := predict_table(weights, table, args.member))
-    rows = list(zip(*columns.values(), strict=True))
-    who = f"the mean of {len(found.members):,} members"
-    who = who if len(found.members) > 1 else f"member {found.members[0]}"
-    count = f"{len(rows):,} row" + "s" * (len(rows) != 1)
-    if empty := columns["prediction"].count(None):
-        log.warning(f"Empty rows keep their place, and have no prediction: {empty:,}.")
-    log.info(f"{printable(found.target)} for {count}, by {who}" + ("." if out else ":"))
-    if out:
-        cli.write_file(out, _csv(columns), "The table of predictions")
-    if args.json:
-        each = [dict(zip(columns, row, strict=True)) for row in rows]
-        print(cli.to_json({"target": found.target, "members": found.members, "predictions": each}))
-    elif not out:
-        cli.print_lines(_csv(columns).splitlines())
-    return 0
+def _sweep(args: argparse.Namespace) -> int:
+    """A folder of tables is one more axis of the grid."""
+    from resnet_jax.sweep import command, members
+
+    config, grid = cli.read_config(args), command.read_grid(args)
+    if "data.path" not in grid and (files := _files(config.data.path)):
+        grid = {"data.path": files} | grid
+    expanded = members.expand(config, grid, args.seeds)
+    from resnet_jax.tabular.run import train_members
+
+    return command.run_members(args, expanded, train_members)
 
 
-def _is_predictions(path: Path) -> bool:
-    """One to which somebody has added a column is theirs."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        names = next(csv.reader([file.readline(2**16)]), [])
-    added = [name for name in names[2:] if name != "deviation" and not is_identifier_name(name)]
-    return names[:2] == ["row", "prediction"] and not added
+def _profile(args: argparse.Namespace) -> int:
+    from resnet_jax.profiling.command import run_profile
+
+    if args.against:
+        raise InputError(
+            "--against is for images. scripts/sweep_speed.py compares mlp with PyTorch."
+        )
+    return run_profile(args, "resnet_jax.tabular.capture:capture_table")
 
 
-def _columns(found: Predictions) -> dict[str, Sequence[Any]]:
-    """An empty row keeps its place, and has no prediction."""
-    columns: dict[str, Sequence[Any]] = {"row": range(1, len(found.values) + 1)}
-    for name, values in (("prediction", found.values), ("deviation", found.deviations)):
-        if values is not None:
-            columns[name] = [None if math.isnan(value) else value for value in values.tolist()]
-    for given, cells in found.identifiers:
-        name = given or "id"
-        while name in columns:
-            name = f"{name}_id"
-        columns[name] = cells
-    return columns
+def _files(path: str | None) -> list[str]:
+    from resnet_jax.tabular.tables import table_files
 
-
-def _csv(columns: dict[str, Sequence[Any]]) -> str:
-    """As text, a negative identifier would be taken for a formula, and marked."""
-    rows = (
-        [int(cell) if isinstance(cell, str) and _NEGATIVE.fullmatch(cell) else cell for cell in row]
-        for row in zip(*columns.values(), strict=True)
-    )
-    return csv_text([columns, *rows])
+    if path is None or not (folder := Path(path).expanduser()).is_dir():
+        return []
+    try:
+        files = table_files(folder)
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    if not files:
+        raise InputError(f"{folder} holds no .csv, .tsv, .parquet or .npz file.")
+    return list(map(str, files))

@@ -5,7 +5,6 @@ import logging
 import os
 from typing import Any
 
-import resnet_jax
 from resnet_jax import cli
 from resnet_jax.cluster import slurm, tasks
 from resnet_jax.config import Config
@@ -25,17 +24,28 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = cli.read_config(args, tables=True)
+    config = cli.read_config(args)
     if is_demo := _falls_back_to_the_demo(config, args):
         config = load_recipe("demo")
     if not tasks.is_leader():
         logging.getLogger("resnet_jax").setLevel(logging.ERROR)  # the leader says it for all
-    result = resnet_jax.train(config, accept_changes=args.accept_changes, fresh=args.fresh)
+    from resnet_jax.training.train import train
+
+    result = train(config, accept_changes=args.accept_changes, fresh=args.fresh)
     if args.json and tasks.is_leader():
         print(cli.to_json(result))
     if is_demo:
         log.info(f"This was the demo, on generated shapes: Tiny ImageNet is not in ./{_TINY}.")
     return 0
+
+
+def read_measured_config(args: argparse.Namespace) -> Config:
+    """For timing a step: `model.weights` decides the network, as it does for `train`."""
+    if not (config := cli.read_config(args)).model.weights:
+        return config
+    from resnet_jax.training.finetune import as_trained
+
+    return as_trained(config)
 
 
 def _falls_back_to_the_demo(config: Config, args: argparse.Namespace) -> bool:

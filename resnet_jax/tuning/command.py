@@ -10,6 +10,7 @@ from resnet_jax.baselines.workload import Workload, classes_of
 from resnet_jax.report.terminal import print_document
 from resnet_jax.storage.outputs import Guard
 from resnet_jax.timing import Method
+from resnet_jax.training.command import read_measured_config
 from resnet_jax.tuning.page import tuning_document
 
 _MOST_JOBS = 8
@@ -33,7 +34,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = cli.read_measured_config(args)
+    config = read_measured_config(args)
     if args.out:  # a table is added to, and `tune` says what is wrong with any other file
         Guard(overwrite=True, inputs=[Path(args.config)]).check(args.out, "--out")
     from resnet_jax.tuning.tune import tune

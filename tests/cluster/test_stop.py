@@ -12,10 +12,10 @@ from tests.training.small import ROOT
 
 PROGRAM = """
 import hashlib, sys, time
-import resnet_jax
+import resnet_jax.training.train
 from resnet_jax.errors import RunError
 from resnet_jax.main import launch
-from resnet_jax.runtime import stop
+from resnet_jax.cluster import preemption as stop
 
 def compiling():
     print(flush=True)
@@ -25,7 +25,7 @@ def train(*_, **__):
     asked = stop.current()
     {}
 
-resnet_jax.train = train
+resnet_jax.training.train.train = train
 sys.exit(launch(["train", "--config", "demo"]))
 """
 

@@ -112,6 +112,6 @@ def test_an_export_that_is_cut_short_leaves_the_earlier_one_whole(cli, files, tm
 
 
 def test_a_foreign_trace_needs_no_jax(files):
-    code = "import sys; from resnet_jax.commands import main; "
+    code = "import sys; from resnet_jax.main import main; "
     code += "sys.exit(main(['analyze', sys.argv[1]]) + ('jax' in sys.modules))"
     subprocess.run([sys.executable, "-c", code, files[0]], cwd=ROOT, check=True)

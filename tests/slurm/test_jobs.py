@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from resnet_jax.commands import main
 from resnet_jax.config import override
+from resnet_jax.main import main
 from tests.datasets import write
 from tests.profiling.traces import write_export
 from tests.training.small import ROOT, arguments_for, assert_same_run

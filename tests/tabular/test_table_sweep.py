@@ -29,6 +29,7 @@ from resnet_jax.tabular import capture
 from resnet_jax.tabular.data import find_rows
 from resnet_jax.tabular.epoch import TableEpoch
 from resnet_jax.tabular.models import export_member, is_table_model, predict_table
+from resnet_jax.tabular.run import train_members
 from resnet_jax.tabular.shuffle import shuffled
 
 SMALL = {"epochs": 6, "batch_size": 16, "model.width": 12, "model.depth": 2, "precision": "fp32"}
@@ -42,6 +43,8 @@ CHANGES = [
     {"data.fraction": 0.6, "epochs": 4, "optimizer.schedule": "cosine"},
     {"data.folds": 3, "data.fold": 1, "optimizer.lr": 0.3},
 ]
+
+table_sweep = functools.partial(sweep, train=train_members)
 
 
 def write_table(path, rows, seed=0):
@@ -78,7 +81,7 @@ def _compile_each_program_once():
 
 @pytest.fixture(scope="module")
 def swept(members, tmp_path_factory):
-    return sweep(members, tmp_path_factory.mktemp("swept"))
+    return table_sweep(members, tmp_path_factory.mktemp("swept"))
 
 
 def assert_same_curves(result, other, pairs, rtol=0):
@@ -103,10 +106,10 @@ def test_a_member_matches_its_solo_run_whatever_the_others_and_the_chunks(
 ):
     monkeypatch.setattr("resnet_jax.tabular.sweep._QUEUED_ON_CPU", 2)  # as on a GPU
     others = [Member(n, member.config) for n, member in enumerate(members[:0:-1])]
-    chunked = sweep(others, tmp_path / "chunked", Options(chunk=2))
+    chunked = table_sweep(others, tmp_path / "chunked", Options(chunk=2))
     assert_same_curves(swept, chunked, [(5 - n, n) for n in range(5)], 2e-3)
     for number in (1, 4):
-        solo = sweep([Member(0, members[number].config)], tmp_path / str(number))
+        solo = table_sweep([Member(0, members[number].config)], tmp_path / str(number))
         assert_same_curves(swept, solo, [(number, 0)], 1e-4)
 
 
@@ -183,7 +186,7 @@ def test_an_ensemble_leaves_out_a_seed_that_blew_up_but_stayed_finite(swept, bas
     (tmp_path / "run/sweep.json").write_text(json.dumps(plan))
     result = read_results(tmp_path / "run")
     result.members[1] = dataclasses.replace(result.members[1], val_loss=1e9)
-    with mock.patch("resnet_jax.tabular.models.read_results", return_value=result):
+    with mock.patch("resnet_jax.tabular.models.read_whole_results", return_value=result):
         assert predict_table(tmp_path / "run", Path(base.data.path)).members == [0, 3, 4, 5]
 
 
@@ -254,14 +257,14 @@ def test_an_interrupted_sweep_continues_to_the_same_bits(swept, members, tmp_pat
             PreemptionHandler, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None
         )
         with pytest.raises(Interrupted, match="Saved after epoch 2"):
-            sweep(members, tmp_path)
+            table_sweep(members, tmp_path)
     so_far = read_results(tmp_path)
     assert so_far.members[0].status == "unfinished"
     losses = [so_far.members[rank.members[0]].val_loss for rank in so_far.ranking[:-1]]
     assert losses == sorted(losses) != [m.val_loss for m in so_far.members if m.best_epoch]
     assert {row[0] for row in sweep_document(so_far).tables[0].rows} == {None}
     assert [row[0] for row in sweep_document(swept).tables[0].rows] == [1, 2, 3, 4, 5, None]
-    result = sweep(members, tmp_path)
+    result = table_sweep(members, tmp_path)
     assert result.members == swept.members
     assert_same_curves(result, swept, [(n, n) for n in range(6)])
     assert len(list(tmp_path.glob("parts/*/state-*"))) == 2  # the first keeps the diverged member
@@ -273,7 +276,7 @@ def test_a_damaged_save_is_set_aside_and_trained_again(swept, members, tmp_path)
     arrays.write_bytes(arrays.read_bytes()[:-4] + b"oops")
     with pytest.raises(InputError, match="damaged"):
         export_member(folder, tmp_path / "model.safetensors")
-    assert sweep(members, folder).members == swept.members
+    assert table_sweep(members, folder).members == swept.members
     assert len(list(folder.glob("damaged/*"))) == 1
 
 
@@ -288,9 +291,9 @@ def test_report_takes_no_score_from_a_damaged_save(cli, swept, tmp_path):
 
 def test_parts_merge_into_the_whole(base, tmp_path):
     members = expand(base, {"optimizer.lr": [0.001, 0.01]}, 2)
-    half = sweep(members, tmp_path, Options(part=Part(2, 2), chunk=1))
+    half = table_sweep(members, tmp_path, Options(part=Part(2, 2), chunk=1))
     assert [member.status for member in half.members] == ["unfinished"] * 2 + ["done"] * 2
-    whole = sweep(members, tmp_path, Options(part=Part(1, 2), chunk=1))
+    whole = table_sweep(members, tmp_path, Options(part=Part(1, 2), chunk=1))
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
     losses = [float(row["val_loss"]) for row in rows]
     assert [rank.settings for rank in whole.ranking] == [
@@ -298,7 +301,7 @@ def test_parts_merge_into_the_whole(base, tmp_path):
     ]
     assert whole.ranking[0].means["val_loss"] == pytest.approx(statistics.mean(losses[2:]))
     assert whole.ranking[0].deviations["val_loss"] == pytest.approx(statistics.stdev(losses[2:]))
-    assert sweep(members, tmp_path).members == whole.members
+    assert table_sweep(members, tmp_path).members == whole.members
     each = [predict_table(tmp_path, Path(base.data.path), number).values for number in (2, 3)]
     ensemble = predict_table(tmp_path, Path(base.data.path))
     assert ensemble.members == [2, 3]

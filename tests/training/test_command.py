@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import resnet_jax
 from tests.datasets import snapshot, write
 from tests.training.small import rows_of
 
@@ -78,13 +77,15 @@ def test_only_the_bare_command_falls_back_to_the_demo(cli, tmp_path, flag):
 def test_tiny_uses_the_default_folder_when_it_is_there(cli, tmp_path, monkeypatch):
     (tmp_path / "tiny-imagenet-200").mkdir()
     configs = []
-    monkeypatch.setattr(resnet_jax, "train", lambda config, **_: configs.append(config))
+    monkeypatch.setattr(
+        "resnet_jax.training.train.train", lambda config, **_: configs.append(config)
+    )
     assert cli("train", "--config", "configs/tiny.py")[0] == 0
     assert [config.data.path for config in configs] == ["tiny-imagenet-200"]
 
 
 def test_help_and_config_errors_do_not_import_jax():
-    code = "import sys; from resnet_jax.commands import main; "
+    code = "import sys; from resnet_jax.main import main; "
     code += "sys.exit(main(['train', '--config', 'demo', '--lr', '-1']) + ('jax' in sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 2
 
@@ -99,7 +100,7 @@ def test_a_reader_that_leaves_early_causes_no_traceback(small_set):
 
 
 def test_training_imports_no_pytorch_even_where_it_is_installed(torch):
-    code = "import sys, resnet_jax.training.run; sys.exit('torch' in sys.modules)"
+    code = "import sys, resnet_jax.training.train; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 
 

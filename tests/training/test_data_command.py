@@ -86,7 +86,7 @@ def test_pack_is_whole_or_nothing_and_never_overwrites(cli, faulty, tmp_path):
 def test_an_interrupted_pack_leaves_nothing(small_set, tmp_path, stop):
     code = (
         "import signal, sys, time; from input_pipeline import index;"
-        "from resnet_jax.commands import main;"
+        "from resnet_jax.main import main;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "read = index.Files.reader;"
         "index.Files.reader = lambda *a: time.sleep(0.03) or read(*a); sys.exit(main(sys.argv[1:]))"

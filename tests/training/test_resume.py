@@ -11,9 +11,9 @@ import resnet_jax
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.layouts import open_dataset
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.commands import main
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted
+from resnet_jax.main import main
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.training.compile import CompiledStep
 from tests.datasets import snapshot, write_class_folders

@@ -1,0 +1,120 @@
+"""`train` and `sweep` on tables: from the members to their work folder."""
+
+import functools
+import json
+import logging
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from resnet_jax.cluster import preemption as stop
+from resnet_jax.config import Config, as_dict, check
+from resnet_jax.errors import InputError, Interrupted, RunError
+from resnet_jax.storage import paths
+from resnet_jax.sweep import folder
+from resnet_jax.sweep.members import Member
+from resnet_jax.sweep.results import SweepResult, read_results
+from resnet_jax.sweep.run import Options, claimed, sweep
+from resnet_jax.tabular.data import Rows
+from resnet_jax.tabular.epoch import TableEpoch
+from resnet_jax.tabular.states import TableStates
+from resnet_jax.tabular.sweep import data_of, member_mesh, rows_in, train_tables
+from resnet_jax.training import run_files
+from resnet_jax.training.history import Epoch
+from resnet_jax.training.optimizer import Schedule
+
+if TYPE_CHECKING:
+    from resnet_jax.training.train import TrainResult
+
+log = logging.getLogger(__name__)
+
+
+def train_table(
+    config: Config, *, accept_changes: bool = False, fresh: bool = False
+) -> "TrainResult":
+    """A plain run on a table: a sweep of one member, with the logs of a work folder."""
+    from resnet_jax.training.train import TrainResult
+
+    check(config)
+    workdir = paths.work_folder(config)
+    try:
+        train = functools.partial(train_members, kind=run_files.TABLE_RUN)
+        sweep([Member(0, config)], workdir, Options(fresh, accept_changes), train)
+    except Interrupted:
+        _write_logs(config, read_results(workdir))
+        raise
+    history = _write_logs(config, result := read_results(workdir))
+    if (member := result.members[0]).status == "diverged":
+        raise RunError(
+            f"The loss became NaN or infinite in epoch {member.epochs + 1}. The best weights "
+            "before that are kept. With --fresh, try a lower --lr."
+        )
+    best, early = history[(member.best_epoch or 1) - 1], member.status == "stopped early"
+    if early:
+        log.info(f"Stopped early: no better loss in {config.early_stopping.patience} epochs.")
+    log.info(f"Best validation loss: {best.val_loss:.4g} at epoch {best.epoch}. See {workdir}")
+    return TrainResult(str(workdir), _kernels(config), early, best, history)
+
+
+def train_members(
+    members: list[Member],
+    workdir: Path,
+    options: Options,
+    asked: stop.PreemptionHandler,
+    kind: str = run_files.TABLE_SWEEP,
+) -> None:
+    if options.strategy not in ("auto", "vectorised"):
+        raise InputError("Members on tables are always vectorised. --chunk 1 runs them in turn.")
+    runs = rows_in(workdir, [member.config for member in members], fresh=options.fresh)
+    if workdir in _folders(member.config.data.path for member in members):
+        raise InputError(
+            f"{workdir} holds the data, which is never changed. Give another --workdir."
+        )
+    plan = folder.make_plan(members, data_of(runs), tables=True)
+    own = {member.number: runs[member.number] for member in options.part.share(members)}
+    with claimed(workdir, plan, options, asked, kind) as (place, lock):
+        train_tables(own, TableStates(workdir, place, lock, list(own)), asked, options.chunk)
+
+
+def _folders(files: Iterable[str | None]) -> set[Path]:
+    return {
+        path.resolve().parent for f in set(files) if (path := Path(f or "").expanduser()).is_file()
+    }
+
+
+def _rows(config: Config) -> Rows:
+    return rows_in(paths.work_folder(config), [config])[0]
+
+
+def _kernels(config: Config) -> str:
+    if config.model.kernels != "hopper":  # `auto` never takes our kernel for a single run
+        return "xla"
+    return TableEpoch([_rows(config)], member_mesh(config, 1)).kernels(1)
+
+
+def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
+    """A regression has no accuracies, and its images are rows."""
+    from resnet_jax.training.logs import Logs
+
+    steps, workdir, curves = _rows(config).steps, Path(result.workdir), result.curves[0]
+    schedule, nan, history = Schedule.of(config, steps), math.nan, []
+    columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
+    for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):
+        rate, speed = (
+            float(schedule.rate(epoch * steps - 1, np)),
+            steps * config.batch_size / seconds,
+        )
+        history.append(
+            Epoch(epoch, rate, train, nan, val, nan, seconds, speed, nan, 0.0, epoch * steps)
+        )
+    fields = {"format_version": paths.RUN_CONFIG_VERSION, **as_dict(config)}
+    try:
+        text = json.dumps(fields | {"resolved": {"kernels": _kernels(config)}}, indent=2)
+        paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")
+    except OSError as error:
+        raise paths.cannot_write(error.filename or workdir, error) from None
+    Logs(workdir, history)
+    return tuple(history)
