@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import resnet_jax
+from resnet_jax import console
 from resnet_jax.text import printable_message
 from resnet_jax.training.display import Display
 from tests.datasets import write, write_class_folders
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "docs" / "results" / "h200-tiny.json"
 NAME = "bad\x1b[2J\x9b\x07\r\nNo problems"
 
@@ -78,3 +79,13 @@ def test_control_characters_in_names_reach_no_terminal(cli, tmp_path, capsys):
         assert "bad" in text
         assert text.replace("\n", "").isprintable()
         assert "\nNo problems" not in text
+
+
+def test_a_librarys_output_goes_to_standard_error_while_it_is_reserved(capfd):
+    before = sys.stdout
+    with console.reserved():
+        os.write(1, b"library\n")
+        print("result")
+    os.write(1, b"afterwards\n")
+    assert sys.stdout is before
+    assert capfd.readouterr() == ("result\nafterwards\n", "library\n")
