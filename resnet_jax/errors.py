@@ -1,5 +1,15 @@
 """Expected faults. Each carries a message for the user and decides the exit status."""
 
+import re
+from pathlib import Path
+
+_NO_MEMORY = re.compile(
+    r"out.?of.?memory|^MemoryError|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED"
+    r"|failed to allocate|can't allocate memory",
+    re.I,
+)
+_NO_BLAS = re.compile(r"BlasLt is unavailable|Failed to initialize BLASLT", re.I)
+
 
 class Error(Exception):
     exit_status = 1
@@ -19,3 +29,22 @@ class Interrupted(Error):
     """A signal or the clock stopped the run. Nothing is lost, and the same call continues it."""
 
     exit_status = 75
+
+
+def lacks_memory(message: str) -> bool:
+    """Whether a fault is about memory, by the trainer's words, XLA's, CUDA's or PyTorch's."""
+    return bool(_NO_MEMORY.search(message))
+
+
+def card_seems_taken(message: str) -> bool:
+    """cuBLAS needs room outside JAX's pool to start, however small the batch is."""
+    return bool(_NO_BLAS.search(message))
+
+
+def refuse_newer(source: Path | str, version: int, newest: int) -> None:
+    """Every stored format has a version. Ask before reading the rest, lest it pass for damage."""
+    if version > newest:
+        raise InputError(
+            f"{source} is of a newer format: version {version}, and this release reads up to "
+            f"{newest}. Upgrade resnet-jax."
+        )

@@ -84,7 +84,7 @@ def build_parser(command: str | None = None) -> argparse.ArgumentParser:
 
 def _run(argv: Sequence[str]) -> int:
     from resnet_jax import cli, console
-    from resnet_jax.gpu.check import hide_missing_driver
+    from resnet_jax.gpu.cpu_fallback import hide_missing_driver
     from resnet_jax.tabular import command as tables
 
     # XLA's errors are shown. Its warnings are pages of internals on faults that it recovers from.

@@ -9,7 +9,7 @@ import sys
 from resnet_jax import cli, console
 from resnet_jax.baselines.workload import require_torch
 from resnet_jax.errors import Error, InputError
-from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu import cpu_fallback
 from resnet_jax.networks import takes_tables
 from resnet_jax.recipes import load_recipe
 from resnet_jax.tabular.benchmark import bench_sweep
@@ -61,7 +61,7 @@ def main() -> int:
     cli.add_document_arguments(parser)
     args = parser.parse_args()
     console.show_log_messages()
-    gpu_check.hide_missing_driver()
+    cpu_fallback.hide_missing_driver()
     try:
         return run(args)
     except Error as error:

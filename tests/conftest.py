@@ -10,7 +10,7 @@ import pytest
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu import cpu_fallback
 from resnet_jax.main import main
 from resnet_jax.weights.pretrained import Architecture
 from tests.datasets import snapshot, write_class_folders
@@ -25,7 +25,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 # Most of the tests' time is in compiling tiny networks, and these make that four times as fast.
 # The demo runs without them. XLA reads its flags when the first back end starts.
-if not (importlib.util.find_spec("jax_plugins") and gpu_check._vendor()):
+if not (importlib.util.find_spec("jax_plugins") and cpu_fallback._vendor()):
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
     os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{older_emitters}")
 

@@ -12,8 +12,8 @@ from resnet_jax.baselines.workload import RATE, Workload
 from resnet_jax.config import Config, public_settings
 from resnet_jax.errors import RunError
 from resnet_jax.gpu import amd_smi, nvml
-from resnet_jax.gpu.power import PowerMeter, Readers
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
+from resnet_jax.gpu.sensors import PowerMeter, Readers
 from resnet_jax.timing import WARMUP_STEPS, Measurement, time_steps
 
 # `torch.compile`'s mode for each of ours, and whether we then capture the whole step in a graph.

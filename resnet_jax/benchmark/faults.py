@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from resnet_jax.gpu.memory_faults import lacks_memory
+from resnet_jax.errors import lacks_memory
 
 __all__ = ["Status", "lacks_memory", "public", "summarise"]
 

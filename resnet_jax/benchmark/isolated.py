@@ -27,7 +27,7 @@ from resnet_jax.benchmark.faults import lacks_memory, summarise
 from resnet_jax.benchmark.forward import UNTRACED, Inference
 from resnet_jax.benchmark.input_rate import InputRate
 from resnet_jax.config import Config, override, settings
-from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu import cpu_fallback
 from resnet_jax.timing import Measurement, Method
 
 _KILLED = -9  # as the kernel and SLURM end a process that takes too much memory
@@ -243,5 +243,5 @@ def _answer(question: str, answer: str) -> None:
 if __name__ == "__main__":
     console.outlive_the_log()
     console.show_log_messages(logging.WARNING)
-    gpu_check.hide_missing_driver()
+    cpu_fallback.hide_missing_driver()
     _answer(*sys.argv[1:])

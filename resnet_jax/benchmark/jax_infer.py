@@ -19,8 +19,8 @@ from resnet_jax.baselines.workload import FLAX, Workload
 from resnet_jax.benchmark.forward import BACK_ENDS, LAYERS, SAMPLE, Forward, Inference, measure_all
 from resnet_jax.gpu import allocator, devices, tracing
 from resnet_jax.gpu.compiler import compile_program
+from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.gpu.machine import describe_machine
-from resnet_jax.gpu.precision import PRECISIONS
 from resnet_jax.gpu.waiting import waiter
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.table import load_table

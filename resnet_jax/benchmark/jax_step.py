@@ -9,8 +9,8 @@ from resnet_jax.baselines.workload import RATE, Workload
 from resnet_jax.gpu import allocator, devices
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.machine import Machine, describe_machine
-from resnet_jax.gpu.power import PowerMeter
-from resnet_jax.gpu.sensors import open_sensors
+from resnet_jax.gpu.monitor import open_sensors
+from resnet_jax.gpu.sensors import PowerMeter
 from resnet_jax.timing import Measurement, time_steps
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule

@@ -16,9 +16,9 @@ from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
-from jax._src import distributed
 from jax.experimental import multihost_utils
 
+from resnet_jax import jax_internals
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.cluster.tasks import this_task
 from resnet_jax.errors import Error, Interrupted, RunError
@@ -49,7 +49,7 @@ class Cluster:
         if self.size > 1:
             if not jax.distributed.is_initialized():
                 self._meet()
-            self._store: Any = distributed.global_state.client
+            self._store = jax_internals.key_value_store()
             self._stop.before_quitting.append(self._take_the_others_along)
             self._watcher = threading.Thread(target=self._watch, name="peers", daemon=True)
             self._watcher.start()
@@ -148,7 +148,9 @@ class Cluster:
             seen = self._peers_beat
             last, silent_beats = seen, silent_beats + 1 if seen == last else 0
             if silent_beats * _BEAT_SECONDS >= patience:
-                whom = f"process {self._peer}" + " or process 0" * bool(self._peer and self.rank)
+                whom = f"process {self._peer}"
+                if self._peer and self.rank:
+                    whom += " or process 0"
                 self._stop.quit(RunError.exit_status, _lost(f"{whom} for {patience} s"))
 
     def _read(self, key: str, wait_seconds: float) -> str | None:

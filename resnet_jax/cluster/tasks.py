@@ -18,7 +18,7 @@ _SRUN_SETS = (
 
 
 @dataclass(frozen=True)
-class Task:
+class JobTask:
     rank: int = 0
     size: int = 1
     neighbours: int = 1
@@ -28,22 +28,22 @@ class Task:
     """Its own, among those that it can see. None leaves the choice to JAX."""
 
 
-def this_task() -> Task:
+def this_task() -> JobTask:
     env = os.environ
     if env.get("JAX_COORDINATOR_ADDRESS") and env.get("JAX_NUM_PROCESSES"):
         size = _number("JAX_NUM_PROCESSES")
-        return Task(_number("JAX_PROCESS_ID", below=size), size)
+        return JobTask(_number("JAX_PROCESS_ID", below=size), size)
     # A batch script's shell has most of these, and that of `srun --pty` all. Neither has peers.
     if not all(map(env.get, _SRUN_SETS)) or os.isatty(0):
-        return Task()
+        return JobTask()
     size = _number("SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS")
     if size <= 1:
-        return Task()
+        return JobTask()
     counts = tasks_per_node(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
     node, place = _number("SLURM_NODEID", default=0), _number("SLURM_LOCALID")
     neighbours = counts[node] if node < len(counts) else size
     rank = _number("SLURM_PROCID", below=size)
-    return Task(rank, size, neighbours, by_slurm=True, gpus=_own_gpus(place, neighbours))
+    return JobTask(rank, size, neighbours, by_slurm=True, gpus=_own_gpus(place, neighbours))
 
 
 def is_leader() -> bool:

@@ -1,7 +1,7 @@
-"""How much of a card JAX's allocator may use.
+"""How much of a card JAX's allocator may use, and keeping a full pool from fragmenting.
 
-JAX takes that as a share of the card, and only before it starts. So the card's size has to come
-from the driver, which also knows which cards are visible and how large a MIG slice is.
+JAX takes its limit as a share of the card, and only before it starts. So the card's size has to
+come from the driver, which also knows which cards are visible and how large a MIG slice is.
 """
 
 import contextlib
@@ -9,7 +9,10 @@ import ctypes
 import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from resnet_jax.config import Config
@@ -98,3 +101,29 @@ def _share_of_the_card(share: float | None, *, at_once: bool) -> Iterator[None]:
 
 def _pool_bytes(mesh: Mesh) -> int:
     return min((device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices)
+
+
+_PIECES = 64
+
+
+def keep_room(device: Any, scratch_bytes: int, other_bytes: int) -> Any:
+    """Keep room in a nearly full pool for a step's scratch memory.
+
+    That is one block, which each call allocates and frees, while another thread places batches.
+    If one lands behind the block and the next in its place, no free piece is large enough any more.
+    The allocator fills gaps first, so we leave it one for all else, fenced off from the rest.
+
+    `other_bytes` is the most that short-lived arrays take at once. Returns the fence, which must be
+    kept; or None if there is room for a second block anyway.
+    """
+    stats = device.memory_stats() or {}
+    spare = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0) - scratch_bytes
+    gap = min(spare, 2 * other_bytes)  # arrays of mixed sizes do not pack tightly
+    if gap <= 0 or spare - gap >= scratch_bytes:
+        return None
+    # In pieces, so that the gaps that exist count, and the last piece lies behind them all.
+    piece = np.zeros(gap // _PIECES, np.uint8)
+    *pieces, fence = (jax.device_put(piece, device).block_until_ready() for _ in range(_PIECES))
+    for placed in pieces:
+        placed.delete()
+    return fence

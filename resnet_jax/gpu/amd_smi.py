@@ -4,17 +4,16 @@ import contextlib
 import ctypes
 import io
 import os
-from collections.abc import Callable
 from typing import Any
 
-from resnet_jax.gpu import reading
+from resnet_jax.gpu import sensors
 
 _THROTTLES = {
-    "active_ppt_pwr": reading.POWER_CAP,
-    "active_socket_thrm": reading.HEAT,
-    "active_vr_thrm": reading.HEAT,
-    "active_hbm_thrm": reading.HEAT,
-    "active_prochot_thrm": reading.OVERHEATING,
+    "active_ppt_pwr": sensors.POWER_CAP,
+    "active_socket_thrm": sensors.HEAT,
+    "active_vr_thrm": sensors.HEAT,
+    "active_hbm_thrm": sensors.HEAT,
+    "active_prochot_thrm": sensors.OVERHEATING,
 }
 _PCIE_GENERATIONS = {2500: 1, 5000: 2, 8000: 3, 16_000: 4, 32_000: 5, 64_000: 6}  # by MT/s
 
@@ -30,8 +29,8 @@ def bus_id(ordinal: int) -> str:
     return place.value.decode()
 
 
-def readers(place: str) -> dict[str, Callable[[], Any]]:
-    """A function for each field of a `Reading`. For a value that it lacks, the SMI gives "N/A"."""
+def readers(place: str) -> sensors.Readers:
+    """For a value that it lacks, the SMI gives "N/A"."""
     with contextlib.redirect_stdout(io.StringIO()):  # without its library, it prints advice there
         import amdsmi as smi
     smi.amdsmi_init()

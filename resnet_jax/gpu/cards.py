@@ -18,7 +18,7 @@ class Card:
 
     name: str
     tflops: dict[str, float]
-    """Of matrix products, by precision. A precision that the card lacks is left out."""
+    """Of matmuls, by precision. A precision that the card lacks is left out."""
     memory_gb_per_second: float
     host_gb_per_second: float | None = None
     """Each way."""

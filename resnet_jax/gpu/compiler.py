@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compilation_cache
 from jax.sharding import Mesh
 
+from resnet_jax import jax_internals
 from resnet_jax.gpu.devices import is_cuda
 from resnet_jax.gpu.mosaic import compiling_kernels
 from resnet_jax.storage import paths
@@ -19,8 +20,6 @@ CACHE_BYTES = 2 * 2**30
 
 # XLA's default kinds, and convolutions, each of which would otherwise end a graph.
 _GRAPH_KINDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
-
-_read_entry = compilation_cache.get_executable_and_time
 
 
 def compile_program(
@@ -36,7 +35,7 @@ def compile_program(
 ) -> jax.stages.Compiled:
     """Compile for the mesh's devices. The first two choices matter on NVIDIA cards only.
 
-    `library_matmuls` leaves matrix products to cuBLASLt, which adds the bias and the residual and
+    `library_matmuls` leaves matmuls to cuBLASLt, which adds the bias and the residual and
     applies the ReLU in the same kernel; XLA's own Triton kernels do not.
 
     `one_graph` launches the whole program as a CUDA graph whose independent kernels may overlap.
@@ -89,7 +88,7 @@ def _start_cudnn(device: Any) -> None:
 
 def enable_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has chosen a folder of their own in JAX."""
-    compilation_cache.get_executable_and_time = _read_or_drop
+    jax_internals.wrap_cache_reads(_read_or_drop)
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
     folder = paths.cache_folder("compiled")
@@ -102,10 +101,10 @@ def enable_compile_cache() -> None:
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def _read_or_drop(cache_key: str, *arguments: Any, **options: Any) -> Any:
+def _read_or_drop(read: Callable[..., Any], cache_key: str, *arguments: Any, **options: Any) -> Any:
     """JAX writes an entry in place and never again, so one that a kill cut off would stay."""
     try:
-        return _read_entry(cache_key, *arguments, **options)
+        return read(cache_key, *arguments, **options)
     except OSError:  # a fault of the disk, and not of the entry
         raise
     except Exception:  # each decompressor has an error of its own, and so has XLA

@@ -1,4 +1,4 @@
-"""The devices that a run uses."""
+"""The devices that a run uses, and the precisions that they compute in."""
 
 import contextlib
 import os
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, Sharding
 
 from resnet_jax.config import Config
-from resnet_jax.errors import InputError, RunError
-from resnet_jax.gpu import check as gpu_check
-from resnet_jax.gpu.memory_faults import card_seems_taken, lacks_memory
+from resnet_jax.errors import InputError, RunError, card_seems_taken, lacks_memory
+from resnet_jax.gpu import cpu_fallback
 
 DATA_AXIS = "data"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -25,9 +25,9 @@ def data_mesh(batch_size: int, max_devices: int | None = None) -> Mesh:
     try:
         devices = sorted(jax.devices(), key=lambda device: device.process_index)[:max_devices]
     except (RuntimeError, AssertionError) as error:  # the second: JAX_PLATFORMS found no plugin
-        raise InputError(f"JAX could not start. {error}\n{gpu_check.cause_and_fix()}") from None
+        raise InputError(f"JAX could not start. {error}\n{cpu_fallback.cause_and_fix()}") from None
     if devices[0].platform == "cpu":
-        gpu_check.check_cpu_is_meant()
+        cpu_fallback.check_cpu_is_meant()
     if len(jax.devices()) != jax.process_count() * jax.local_device_count():
         raise InputError(
             f"This process has {jax.local_device_count()} of the {len(devices)} devices of "
@@ -90,7 +90,7 @@ def effective_precision(precision: str, mesh: Mesh) -> str:
     """What the device really computes in: a CPU, or a card older than Ampere, has no TF32.
 
     An MI300X has the units, but XLA asks its BLAS for TF32 only under CUDA. A card older than
-    Ampere has no bf16 products either, and XLA widens their operands.
+    Ampere has no bf16 matmuls either, and XLA widens their operands.
     """
     device = mesh.devices.flat[0]
     has_tf32 = is_cuda(device) and float(device.compute_capability) >= 8
@@ -125,7 +125,7 @@ def memory_advice(config: Config) -> Iterator[None]:
             raise
         advice = [f"Lower the batch: --batch-size {max(config.batch_size // 2, 1)}"]
         advice.append(
-            f"Or take it in parts: --set optimizer.accumulate={2 * config.optimizer.accumulate}"
+            f"Or use microbatches: --set optimizer.accumulate={2 * config.optimizer.accumulate}"
         )
         if config.precision in ("tf32", "fp32"):
             advice.append("Halve the activations: --set precision=bf16")
@@ -142,3 +142,21 @@ def memory_advice(config: Config) -> Iterator[None]:
             f"{config.data.image_size} px, {config.precision}.\n"
             + "\n".join(f"  - {line}" for line in advice)
         ) from None
+
+
+class Precision(NamedTuple):
+    """A value of `precision`. Parameters, statistics and the optimizer are float32 under all."""
+
+    dtype: Any
+    """The type of the activations."""
+    products: str
+    """How float32 operands are multiplied: a value for `jax.default_matmul_precision`."""
+    scales_loss: bool = False
+
+
+PRECISIONS = {
+    "fp32": Precision(jnp.float32, "highest"),
+    "tf32": Precision(jnp.float32, "default"),  # TF32 on the cards that have it
+    "bf16": Precision(jnp.bfloat16, "default"),
+    "fp16": Precision(jnp.float16, "default", scales_loss=True),
+}

@@ -1,17 +1,31 @@
-"""Sampling the GPUs and the CPU in the background."""
+"""The sensors of JAX's devices, and sampling them and the CPU in the background."""
 
 import contextlib
 import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import psutil
 
 from input_pipeline.resources import usable_cpus
-from resnet_jax.gpu.sensors import Sensors, open_sensors
-from resnet_jax.gpu.usage import Usage, mean_usage
+from resnet_jax.gpu import amd_smi, nvml
+from resnet_jax.gpu.devices import is_cuda
+from resnet_jax.gpu.sensors import Sensors, Usage, mean_usage
+
+
+def open_sensors(device: Any) -> Sensors:
+    """Never fails: a CPU, or a card whose library is missing, reads as nothing."""
+    if device.platform != "gpu":
+        return Sensors()
+    maker, library = (nvml, "NVML") if is_cuda(device) else (amd_smi, "AMD's SMI (amdsmi)")
+    try:
+        place = maker.bus_id(device.local_hardware_id)
+        return Sensors(maker.readers(place), place.lower())
+    except Exception as error:  # importing amdsmi without its library raises KeyError
+        return Sensors(problem=f"{library} did not start: {type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager

@@ -1,20 +1,19 @@
 """An NVIDIA card's sensors, through NVML. It only reads."""
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
-from resnet_jax.gpu import reading
+from resnet_jax.gpu import sensors
 
 _THROTTLES = {  # nvmlClocksEventReason*; the others mean idle, or a display
-    0x02: reading.CLOCK_SETTING,
-    0x04: reading.POWER_CAP,
-    0x08: reading.HARDWARE_SLOWDOWN,
-    0x20: reading.HEAT,
-    0x40: reading.OVERHEATING,
-    0x80: reading.POWER_BRAKE,
+    0x02: sensors.CLOCK_SETTING,
+    0x04: sensors.POWER_CAP,
+    0x08: sensors.HARDWARE_SLOWDOWN,
+    0x20: sensors.HEAT,
+    0x40: sensors.OVERHEATING,
+    0x80: sensors.POWER_BRAKE,
 }
 
 
@@ -25,8 +24,7 @@ def bus_id(ordinal: int) -> str:
     return place.value.decode()
 
 
-def readers(place: str) -> dict[str, Callable[[], Any]]:
-    """A function for each field of a `Reading`."""
+def readers(place: str) -> sensors.Readers:
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByPciBusId(place)
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import msgspec
 
-from resnet_jax.errors import InputError
-from resnet_jax.gpu.usage import Usage
+from resnet_jax.errors import InputError, refuse_newer
+from resnet_jax.gpu.sensors import Usage
 from resnet_jax.storage import paths
-from resnet_jax.storage.formats import refuse_newer
 
 FILE = "profile.json"
 FORMAT_VERSION = 1

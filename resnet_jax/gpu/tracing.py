@@ -1,4 +1,4 @@
-"""Turning a profiler on and off."""
+"""Turning a profiler on and off, and naming ranges in its trace."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import nvtx
+from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from resnet_jax.gpu.devices import is_cuda
 
@@ -32,3 +34,26 @@ def nsys_range() -> Iterator[None]:
             driver.cuProfilerStart()
             stack.callback(driver.cuProfilerStop)
         yield
+
+
+_DOMAIN = nvtx.get_domain("resnet-jax")
+
+
+class annotate:
+    """A range for JAX's profiler and Nsight Systems. Without them, it costs microseconds."""
+
+    __slots__ = ("_attributes", "_jax")
+
+    def __init__(self, name: str, *, step: int | None = None) -> None:
+        self._jax = (
+            TraceAnnotation(name) if step is None else StepTraceAnnotation(name, step_num=step)
+        )
+        self._attributes = _DOMAIN.get_event_attributes(message=name)
+
+    def __enter__(self) -> None:
+        _DOMAIN.push_range(self._attributes)
+        self._jax.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._jax.__exit__(None, None, None)
+        _DOMAIN.pop_range()

@@ -11,8 +11,7 @@ from jax import Array, lax
 
 from resnet_jax.gpu.cards import PRECISIONS as NAMES
 from resnet_jax.gpu.cards import Card
-from resnet_jax.gpu.devices import DEVICE_ERRORS, is_out_of_memory
-from resnet_jax.gpu.precision import PRECISIONS, Precision
+from resnet_jax.gpu.devices import DEVICE_ERRORS, PRECISIONS, Precision, is_out_of_memory
 from resnet_jax.hardware.plan import Plan
 from resnet_jax.hardware.probe import Repeated, compile_for, finite, random_array
 from resnet_jax.hardware.record import Product, Solve

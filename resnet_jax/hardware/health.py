@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from resnet_jax.gpu import reading
-from resnet_jax.gpu.reading import Reading
+from resnet_jax.gpu import sensors
+from resnet_jax.gpu.sensors import Reading
 from resnet_jax.hardware.checks import Status
 
 LossOutput = tuple[Status, str] | None
 
 _NEAR_SLOWDOWN_C = 5
-_GRAVE = {reading.HARDWARE_SLOWDOWN, reading.OVERHEATING, reading.POWER_BRAKE}
+_GRAVE = {sensors.HARDWARE_SLOWDOWN, sensors.OVERHEATING, sensors.POWER_BRAKE}
 
 
 def _ecc(card: Reading) -> LossOutput:
@@ -33,7 +33,7 @@ def _remapping(card: Reading) -> LossOutput:
 def _throttling(card: Reading) -> LossOutput:
     if card.throttles is None:
         return None
-    causes = [cause for cause in card.throttles if cause != reading.POWER_CAP]
+    causes = [cause for cause in card.throttles if cause != sensors.POWER_CAP]
     if causes:
         status: Status = "fail" if _GRAVE.intersection(causes) else "warn"
         return status, f"the clocks were held down by: {', '.join(causes)}"

@@ -18,8 +18,8 @@ from jax import Array
 
 from resnet_jax.errors import Interrupted, RunError
 from resnet_jax.gpu.devices import DEVICE_ERRORS, is_out_of_memory
-from resnet_jax.gpu.reading import Reading
-from resnet_jax.gpu.sensors import open_sensors
+from resnet_jax.gpu.monitor import open_sensors
+from resnet_jax.gpu.sensors import Reading
 from resnet_jax.hardware import memory
 from resnet_jax.hardware.arithmetic import multiply
 from resnet_jax.hardware.pattern import Pattern

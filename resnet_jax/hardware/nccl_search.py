@@ -15,8 +15,8 @@ from collections.abc import Sequence
 
 import jax
 import msgspec
-from jax._src import distributed
 
+from resnet_jax import jax_internals
 from resnet_jax.cluster import preemption as stop
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.gpu.devices import data_mesh, is_cuda
@@ -108,7 +108,7 @@ def _meeting(cluster: Cluster) -> dict[str, str]:
         return f"{address.rpartition(':')[0]}:{port}"
 
     env = {
-        "JAX_COORDINATOR_ADDRESS": moved(str(distributed.global_state.coordinator_address)),
+        "JAX_COORDINATOR_ADDRESS": moved(jax_internals.coordinator_address()),
         "JAX_NUM_PROCESSES": str(cluster.size),
         "JAX_PROCESS_ID": str(cluster.rank),
     }

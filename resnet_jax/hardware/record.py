@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from resnet_jax.errors import InputError
+from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.gpu.cards import Card
-from resnet_jax.gpu.reading import Reading
+from resnet_jax.gpu.sensors import Reading
 from resnet_jax.hardware.checks import Check, Status
-from resnet_jax.storage.formats import refuse_newer
 
 FORMAT_VERSION = 1
 KIND = "hardware"

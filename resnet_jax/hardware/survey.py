@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 
 from resnet_jax import timing
 from resnet_jax.cluster.distributed import Cluster
-from resnet_jax.gpu import cards
-from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu import cards, cpu_fallback
 from resnet_jax.gpu.devices import DEVICE_ERRORS, data_mesh, is_out_of_memory
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.hardware import arithmetic, collectives, host, memory, nccl_search, verdict
@@ -41,7 +40,7 @@ def survey(cluster: Cluster, burn_seconds: int, skip: Collection[str]) -> Hardwa
     sheet = None if machine.mig else cards.data_sheet(machine.device)
     plan = plan_for(device)
     found = Measurements(not_run=dict.fromkeys(skip, "it was skipped"))
-    if device.platform == "cpu" and (cause := gpu_check.why_gpu_is_unused()):
+    if device.platform == "cpu" and (cause := cpu_fallback.why_gpu_is_unused()):
         found.errors["GPU"] = f"this machine has one, but JAX cannot use it: {cause.rstrip('.')}"
     if cluster.size > 1:  # here, since the record names no hosts
         log.info(f"Process {cluster.rank} is on {platform.node()}.")

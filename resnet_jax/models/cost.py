@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from resnet_jax.config import Config
-from resnet_jax.gpu.precision import PRECISIONS
+from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.models.initializers import variable_shapes
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model

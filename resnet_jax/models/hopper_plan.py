@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from resnet_jax.config import Config
-from resnet_jax.errors import RunError
-from resnet_jax.gpu.memory_faults import card_seems_taken, lacks_memory
+from resnet_jax.errors import RunError, card_seems_taken, lacks_memory
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.table import VARIABLE, Table
 from resnet_jax.kernels.hopper.tiles import Shape, refusal

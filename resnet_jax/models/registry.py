@@ -1,7 +1,7 @@
 """From a config to a network."""
 
 from resnet_jax.config import Config
-from resnet_jax.gpu.precision import PRECISIONS
+from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.models.classic import VGG16, AlexNet
 from resnet_jax.models.convnet import Classifier
 from resnet_jax.models.fused_resnet import ARCHITECTURES, Layers, ResNet

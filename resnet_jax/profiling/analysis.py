@@ -9,7 +9,7 @@ from typing import Any
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.cards import Card
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
-from resnet_jax.gpu.usage import Usage
+from resnet_jax.gpu.sensors import Usage
 from resnet_jax.profiling.devices import Device, Total, analyze_devices, totals
 from resnet_jax.profiling.diagnosis import Finding, diagnose
 from resnet_jax.profiling.idle import Host

@@ -14,11 +14,11 @@ from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, public_settings
 from resnet_jax.errors import InputError
 from resnet_jax.gpu import devices, tracing
-from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.gpu.monitor import monitor
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
-from resnet_jax.gpu.usage import Usage, mean_usage
+from resnet_jax.gpu.sensors import Usage, mean_usage
+from resnet_jax.gpu.tracing import annotate
 from resnet_jax.models.cost import train_flops_per_image
 from resnet_jax.profiling import hlo
 from resnet_jax.training import train as run

@@ -8,7 +8,7 @@ import numpy as np
 
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
-from resnet_jax.gpu.usage import Usage
+from resnet_jax.gpu.sensors import Usage
 from resnet_jax.profiling import idle, kinds, remedies
 from resnet_jax.profiling.devices import SMALL_KERNEL_NS, Device, Total, totals
 from resnet_jax.profiling.timeline import Timeline

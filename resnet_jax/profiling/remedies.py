@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from resnet_jax.gpu.usage import Usage
+from resnet_jax.gpu.sensors import Usage
 from resnet_jax.networks import takes_tables
 from resnet_jax.profiling import idle
 

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.config import Config, settings
-from resnet_jax.errors import InputError
-from resnet_jax.gpu.usage import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
+from resnet_jax.errors import InputError, refuse_newer
+from resnet_jax.gpu.sensors import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
 from resnet_jax.profiling import remedies
 from resnet_jax.storage import checksums
-from resnet_jax.storage.formats import refuse_newer
 from resnet_jax.storage.paths import RUN_CONFIG, RUN_CONFIG_VERSION
 
 MAX_BYTES = 2**28

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from resnet_jax.errors import InputError
-from resnet_jax.storage.formats import refuse_newer
+from resnet_jax.errors import InputError, refuse_newer
 
 FORMAT_VERSION = 1
 PLAN, RESULTS, PARTS, MEMBERS = "sweep.json", "results.csv", "parts", "members"

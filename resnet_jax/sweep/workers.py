@@ -19,7 +19,7 @@ from typing import Any
 from resnet_jax import console, errors
 from resnet_jax.benchmark.faults import summarise
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu import cpu_fallback
 
 _SHARE_OF_THE_CARD = 0.75
 """For all allocators together. Each process's libraries need room beside them."""
@@ -90,7 +90,7 @@ def _serve(place: Path) -> int:
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
     console.outlive_the_log()
     console.show_log_messages()
-    gpu_check.hide_missing_driver()
+    cpu_fallback.hide_missing_driver()
     module, name, call = json.loads((place / "request").read_text())
     try:
         reply = {"result": getattr(importlib.import_module(module), name)(**call)}

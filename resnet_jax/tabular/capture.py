@@ -10,12 +10,12 @@ import jax
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.config import Config, public_settings
 from resnet_jax.gpu import allocator, devices, tracing
-from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.gpu.monitor import monitor
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
-from resnet_jax.gpu.usage import Usage, mean_usage
+from resnet_jax.gpu.sensors import Usage, mean_usage
+from resnet_jax.gpu.tracing import annotate
 from resnet_jax.tabular.data import find_rows
 from resnet_jax.tabular.epoch import TableEpoch
 

@@ -18,8 +18,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from resnet_jax.gpu.compiler import compile_program
-from resnet_jax.gpu.devices import DATA_AXIS, hopper_card
-from resnet_jax.gpu.precision import PRECISIONS
+from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS, hopper_card
 from resnet_jax.models.hopper_plan import kernel_advice
 from resnet_jax.tabular.data import Rows
 from resnet_jax.tabular.mlp import (

@@ -13,9 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from input_pipeline.errors import DataError
-from resnet_jax.errors import InputError
+from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.storage import paths
-from resnet_jax.storage.formats import refuse_newer
 from resnet_jax.sweep import records
 from resnet_jax.sweep.results import SweepResult, read_whole_results
 from resnet_jax.tabular.tables import read_inputs

@@ -20,8 +20,8 @@ from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import allocator, devices
-from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.compiler import enable_compile_cache
+from resnet_jax.gpu.tracing import annotate
 from resnet_jax.sweep import records
 from resnet_jax.sweep.members import program_of
 from resnet_jax.sweep.records import Score

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from resnet_jax.errors import InputError, RunError
+from resnet_jax.errors import InputError, RunError, refuse_newer
 from resnet_jax.storage import checksums, paths
-from resnet_jax.storage.formats import refuse_newer
 from resnet_jax.training import orbax_files, run_files
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState, from_stored, to_stored

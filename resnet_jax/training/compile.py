@@ -14,12 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError
-from resnet_jax.gpu.allocator import limit_bytes
+from resnet_jax.gpu.allocator import keep_room, limit_bytes
 from resnet_jax.gpu.compiler import compile_program
-from resnet_jax.gpu.devices import DATA_AXIS, hopper_card, is_out_of_memory, put_whole
+from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS, hopper_card, is_out_of_memory, put_whole
 from resnet_jax.gpu.graphs import FixedInputs
-from resnet_jax.gpu.precision import PRECISIONS
-from resnet_jax.gpu.scratch import keep_room
 from resnet_jax.models import initializers as weights
 from resnet_jax.models.hopper_plan import kernel_advice
 from resnet_jax.models.kernel_plan import plan_kernels

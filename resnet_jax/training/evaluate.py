@@ -12,8 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from input_pipeline.loader import PADDING, Loader
 from resnet_jax.gpu.compiler import compile_program
-from resnet_jax.gpu.devices import DATA_AXIS
-from resnet_jax.gpu.precision import PRECISIONS
+from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model
 from resnet_jax.training.compile import TrainStep

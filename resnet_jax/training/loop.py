@@ -13,8 +13,8 @@ from input_pipeline.loader import Loader
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.gpu import graphs
-from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.devices import put
+from resnet_jax.gpu.tracing import annotate
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.display import Display
 from resnet_jax.training.divergence import StepWatch, diverged, require_finite, validates

@@ -11,8 +11,8 @@ from jax import Array
 from jax.sharding import Sharding
 
 from input_pipeline.loader import Batch
-from resnet_jax.gpu.annotate import annotate
 from resnet_jax.gpu.devices import put
+from resnet_jax.gpu.tracing import annotate
 
 _AHEAD = 3
 _POLL_SECONDS = 0.001

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from resnet_jax.gpu.monitor import monitor
-from resnet_jax.gpu.usage import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage
+from resnet_jax.gpu.sensors import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage
 from resnet_jax.training import run_files
 
 INTERVAL_SECONDS = 5.0

@@ -11,8 +11,8 @@ import jax
 from resnet_jax.config import Config, public_settings
 from resnet_jax.gpu.monitor import monitor
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
+from resnet_jax.gpu.sensors import Usage, mean_usage
 from resnet_jax.gpu.tracing import jax_trace, newest_trace
-from resnet_jax.gpu.usage import Usage, mean_usage
 
 log = logging.getLogger(__name__)
 

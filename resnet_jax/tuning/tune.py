@@ -20,7 +20,7 @@ from resnet_jax.benchmark.isolated import measure_alone
 from resnet_jax.config import Config, override, public_settings
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import devices
-from resnet_jax.gpu.precision import PRECISIONS
+from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.kernels.hopper import check
 from resnet_jax.kernels.hopper import table as tables
 from resnet_jax.kernels.hopper.table import PassTime, StepTime, Table

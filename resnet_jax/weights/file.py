@@ -14,10 +14,9 @@ import safetensors.numpy
 
 from input_pipeline.depth import SIXTEEN_BITS
 from input_pipeline.fingerprint import Seen
-from resnet_jax.errors import InputError
+from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.networks import NETWORKS
 from resnet_jax.storage import paths
-from resnet_jax.storage.formats import refuse_newer
 from resnet_jax.weights import binary, model_config, names
 from resnet_jax.weights.pretrained import (
     Architecture,

@@ -9,7 +9,7 @@ import pytest
 from resnet_jax.benchmark import faults
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.devices import effective_precision
-from resnet_jax.gpu.power import PowerMeter
+from resnet_jax.gpu.sensors import PowerMeter
 
 SUITE = ("bench", "suite", "--out", "out", "--precisions", "bf16", "--json")
 ONE = (*SUITE, "--devices", "one")

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from resnet_jax.cluster import slurm
-from resnet_jax.cluster.tasks import Task, tasks_per_node, this_task
+from resnet_jax.cluster.tasks import JobTask, tasks_per_node, this_task
 from resnet_jax.errors import InputError
 
 SRUN = {
@@ -65,7 +65,7 @@ def test_gpus_that_do_not_divide_are_refused(task_with):
     ],
 )
 def test_a_shell_or_a_single_task_starts_no_cluster(task_with, changes):
-    assert task_with(**changes) == Task()
+    assert task_with(**changes) == JobTask()
 
 
 def test_slurms_short_forms_are_read_back():

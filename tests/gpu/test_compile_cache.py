@@ -3,7 +3,7 @@ import sys
 
 PROGRAM = """
 import jax, os, pathlib
-from resnet_jax.runtime.compiler import enable_compile_cache
+from resnet_jax.gpu.compiler import enable_compile_cache
 
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 folder = pathlib.Path(os.environ["RESNET_JAX_CACHE"], "compiled")

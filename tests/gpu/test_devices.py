@@ -6,9 +6,9 @@ import pytest
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.gpu import check as gpu_check
-from resnet_jax.gpu import devices
+from resnet_jax.gpu import cpu_fallback, devices
 from resnet_jax.gpu.graphs import FixedInputs, copy
+from resnet_jax.jax_internals import BACKEND_LOGGER
 from resnet_jax.storage import paths
 from tests.datasets import write
 
@@ -18,22 +18,22 @@ def machine(tmp_path, monkeypatch):
     """A machine with an NVIDIA card, no plugin, and nothing in its environment."""
     for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(gpu_check, "_DEVICES", write(tmp_path / "dev" / "nvidia0", "").parent)
-    monkeypatch.setattr(gpu_check, "_installed_plugin", lambda: None)
+    monkeypatch.setattr(cpu_fallback, "_DEVICES", write(tmp_path / "dev" / "nvidia0", "").parent)
+    monkeypatch.setattr(cpu_fallback, "_installed_plugin", lambda: None)
     return monkeypatch
 
 
 def test_an_unused_gpu_names_the_missing_extra(machine, caplog):
-    gpu_check.check_cpu_is_meant()
+    cpu_fallback.check_cpu_is_meant()
     assert "JAX IS ON THE CPU" in caplog.text
     assert "jax[cuda12]" in caplog.text
 
 
 def test_an_unused_gpu_names_the_cuda_module(machine, tmp_path, caplog):
     module = write(tmp_path / "cuda" / "lib64" / "libcudart.so.11", "").parent
-    machine.setattr(gpu_check, "_installed_plugin", lambda: "jax-cuda12-plugin")
+    machine.setattr(cpu_fallback, "_installed_plugin", lambda: "jax-cuda12-plugin")
     machine.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{module}")
-    gpu_check.check_cpu_is_meant()
+    cpu_fallback.check_cpu_is_meant()
     assert f"{module} is on LD_LIBRARY_PATH" in caplog.text
     assert "module unload" in caplog.text
 
@@ -41,7 +41,7 @@ def test_an_unused_gpu_names_the_cuda_module(machine, tmp_path, caplog):
 def test_no_gpu_no_warning(machine, tmp_path, caplog):
     (tmp_path / "dev" / "nvidia0").unlink()
     machine.setenv("SLURM_JOB_ID", "7")
-    gpu_check.check_cpu_is_meant()
+    cpu_fallback.check_cpu_is_meant()
     assert not caplog.text
 
 
@@ -50,9 +50,9 @@ def test_wasting_a_slurm_gpu_is_an_error_unless_chosen(machine, caplog, name, va
     machine.setenv("SLURM_JOB_ID", "7")
     machine.setenv(name, value)
     with pytest.raises(InputError, match=r"(?s)was given a GPU.*cuda12"):
-        gpu_check.check_cpu_is_meant()
+        cpu_fallback.check_cpu_is_meant()
     machine.setenv("JAX_PLATFORMS", "cpu")
-    gpu_check.check_cpu_is_meant()
+    cpu_fallback.check_cpu_is_meant()
     assert "JAX_PLATFORMS is set to cpu" in caplog.text
 
 
@@ -91,20 +91,20 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path, monkeypatch, caplog
 
 def test_an_unused_amd_card_gets_no_advice_about_cuda(machine, tmp_path):
     (tmp_path / "dev" / "nvidia0").rename(tmp_path / "dev" / "kfd")
-    assert "jax[rocm7-local]" in gpu_check.cause_and_fix()
-    machine.setattr(gpu_check, "_installed_plugin", lambda: "jax-rocm7-plugin")
-    assert "amd-smi" in gpu_check.cause_and_fix()
+    assert "jax[rocm7-local]" in cpu_fallback.cause_and_fix()
+    machine.setattr(cpu_fallback, "_installed_plugin", lambda: "jax-rocm7-plugin")
+    assert "amd-smi" in cpu_fallback.cause_and_fix()
     machine.setenv("HIP_VISIBLE_DEVICES", "-1")
-    assert "unset HIP_VISIBLE_DEVICES" in gpu_check.cause_and_fix()
+    assert "unset HIP_VISIBLE_DEVICES" in cpu_fallback.cause_and_fix()
 
 
 def test_a_missing_driver_is_news_only_where_there_is_a_card(machine, caplog, tmp_path):
     def logged(reason):
         caplog.clear()
-        logging.getLogger("jax._src.xla_bridge").error("plugin", exc_info=RuntimeError(reason))
+        logging.getLogger(BACKEND_LOGGER).error("plugin", exc_info=RuntimeError(reason))
         return bool(caplog.records)
 
-    gpu_check.hide_missing_driver()
+    cpu_fallback.hide_missing_driver()
     assert logged("operation cuInit(0) failed")
     (tmp_path / "dev" / "nvidia0").unlink()
     assert (logged("operation cuInit(0) failed"), logged("cuDNN is too old")) == (False, True)

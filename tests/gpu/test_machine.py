@@ -11,8 +11,7 @@ import pytest
 
 from resnet_jax.gpu import cards
 from resnet_jax.gpu.machine import describe_machine
-from resnet_jax.gpu.monitor import monitor
-from resnet_jax.gpu.sensors import open_sensors
+from resnet_jax.gpu.monitor import monitor, open_sensors
 from tests.gpu.cards import gpu, plant_amdsmi, plant_nvml
 
 MI300X = gpu("AMD Instinct MI300X", "PJRT C API\nrocm 70002")

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from resnet_jax.gpu import scratch as scratch_room
+from resnet_jax.gpu import allocator
+from resnet_jax.gpu.allocator import keep_room
 from resnet_jax.gpu.devices import data_mesh
-from resnet_jax.gpu.scratch import keep_room
 from resnet_jax.training import compile as stepping
 from tests.training.small import small_config
 
@@ -53,7 +53,7 @@ class Block:
 @pytest.fixture(autouse=True)
 def placing(monkeypatch):
     put = SimpleNamespace(device_put=lambda array, pool: pool.take(array.nbytes))
-    monkeypatch.setattr(scratch_room, "jax", put)
+    monkeypatch.setattr(allocator, "jax", put)
 
 
 def train(pool, rng, *, fenced):

@@ -5,7 +5,7 @@ import jax
 import msgspec
 import pytest
 
-from resnet_jax.gpu import check as gpu_check
+from resnet_jax.gpu import cpu_fallback
 from resnet_jax.hardware import load, nccl_search, pattern, survey
 from resnet_jax.hardware.page import hardware_document
 from resnet_jax.hardware.record import PARTS, Hardware
@@ -112,7 +112,7 @@ def test_a_cards_error_fails_it_but_a_lack_of_memory_does_not(cli, small, monkey
 
 @pytest.mark.cpu
 def test_a_gpu_that_jax_cannot_use_fails(cli, small, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu_check, "_DEVICES", write(tmp_path / "dev" / "nvidia0", "").parent)
+    monkeypatch.setattr(cpu_fallback, "_DEVICES", write(tmp_path / "dev" / "nvidia0", "").parent)
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     status, out, _ = cli(*ONLY_THE_LOAD)
     assert (status, with_status(out, "fail")) == (1, {("GPU", None)})

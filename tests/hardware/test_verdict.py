@@ -9,8 +9,8 @@ import pynvml
 import pytest
 
 from resnet_jax.gpu.cards import data_sheet
-from resnet_jax.gpu.reading import Reading
-from resnet_jax.gpu.sensors import open_sensors
+from resnet_jax.gpu.monitor import open_sensors
+from resnet_jax.gpu.sensors import Reading
 from resnet_jax.hardware.load import worst
 from resnet_jax.hardware.page import hardware_document
 from resnet_jax.hardware.record import (

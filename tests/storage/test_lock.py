@@ -32,7 +32,7 @@ def freeze(held):
 
 
 def test_a_living_process_is_named_and_a_killed_one_never_blocks(tmp_path, never_stale):
-    code = "import sys, pathlib; from resnet_jax.runtime.lock import FolderLock as L; "
+    code = "import sys, pathlib; from resnet_jax.storage.lock import FolderLock as L; "
     code += "L(pathlib.Path(sys.argv[1])).__enter__(); print(flush=True); input()"
     command = [sys.executable, "-c", code, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdin=-1, stdout=-1) as other:

@@ -16,7 +16,7 @@ import resnet_jax
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import InputError, Interrupted
-from resnet_jax.gpu.usage import Usage
+from resnet_jax.gpu.sensors import Usage
 from resnet_jax.profiling import idle, remedies
 from resnet_jax.profiling.analysis import analyze
 from resnet_jax.recipes import load_recipe

@@ -13,10 +13,9 @@ from pathlib import Path
 import jax
 import msgspec
 
-from resnet_jax.errors import InputError
+from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
 from resnet_jax.storage import paths
-from resnet_jax.storage.formats import refuse_newer
 
 FORMAT_VERSION = 1
 VARIABLE = "RESNET_JAX_TILES"

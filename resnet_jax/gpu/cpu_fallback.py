@@ -8,6 +8,7 @@ from pathlib import Path
 
 from resnet_jax.cluster import slurm
 from resnet_jax.errors import InputError
+from resnet_jax.jax_internals import BACKEND_LOGGER
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def check_cpu_is_meant() -> None:
 
 def hide_missing_driver() -> None:
     """With the CUDA plugin and no card, as on a login node, JAX logs a traceback and goes on."""
-    logging.getLogger("jax._src.xla_bridge").addFilter(_is_news)
+    logging.getLogger(BACKEND_LOGGER).addFilter(_is_news)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -53,7 +54,7 @@ def cause_and_fix() -> str:
 def _diagnose() -> tuple[str, str]:
     if _cpu_was_chosen():
         return "JAX_PLATFORMS is set to cpu.", "unset JAX_PLATFORMS"
-    for name in ("CUDA_VISIBLE_DEVICES", *_AMD_VARIABLES * (_vendor() == "amd")):
+    for name in ("CUDA_VISIBLE_DEVICES", *(_AMD_VARIABLES if _vendor() == "amd" else ())):
         if os.environ.get(name) in ("", "-1"):
             return f"{name} hides every card.", f"unset {name}"
     plugin = _installed_plugin()
