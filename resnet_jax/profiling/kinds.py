@@ -19,15 +19,18 @@ _RULES = [
         (COLLECTIVE, r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"),
         (
             CONVOLUTION,
-            r"conv(?!er[ts])|fprop|dgrad|wgrad|winograd|[sh]cudnn|cudnn.*(gemm|engine)|fft|igemm"
+            r"conv(?!er[ts])|fprop|dgrad|wgrad|winograd|[sh]cudnn|cudnn.*(gemm|engine(?!s_precompiled))|fft|igemm"
             r"|im(2d)?2col|xmma\w*_cudnn::",
         ),
         (
             PRODUCT,
             r"(?<!fb)gemm|gemv|nvjet|matmul|cublas|^Cijk_|^triton_(tem|mm)|splitK|flash|fmha|\bdot",
         ),
-        (LAYOUT, r"n[chw]{3}_?(to|2)_?n[chw]{3}|transpose|permute|tensorTransform|AddPadding"),
-        (COPY, r"mem(cpy|set)|copy|concatenate_fusion|^wrapped_(slice|concatenate)"),
+        (
+            LAYOUT,
+            r"n[chw]{3}_?(to|2)_?n[chw]{3}|transpose|permute|tensorTransform|AddPadding|convertTensor",
+        ),
+        (COPY, r"mem(cpy|set)|copy|fillBuffer|concatenate_fusion|^wrapped_(slice|concatenate)"),
         (
             ELEMENTWISE,
             r"fusion|^wrapped_|elementwise|reduce|norm|softmax|pool|multi_tensor|embedding|nll_loss|epilogue",

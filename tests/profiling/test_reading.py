@@ -80,6 +80,9 @@ def back_to_back(count=20):
         ("void at::(anonymous namespace)::max_pool<ConvParams>(nccl*)", kinds.ELEMENTWISE, False),
         ("void <unnamed>::softmax_warp_forward<(int)6, Copy>(T2 *)", kinds.ELEMENTWISE, False),
         ("void cudnn::engines_precompiled::nchwToNhwcKernel<float>(float*)", kinds.LAYOUT, False),
+        ("void cudnn::engines_precompiled::convertTensor_kernel<float>(T*)", kinds.LAYOUT, False),
+        ("void cudnn::engines_precompiled::scalePackedTensor_kernel<half>()", kinds.OTHER, False),
+        ("__amd_rocclr_fillBufferAligned", kinds.COPY, False),
         ("void fbgemm_gpu::offsets_range<long>(long)", kinds.OTHER, False),
         ("triton_tem_fused_mm_permute_2", kinds.PRODUCT, True),
         ("triton_poi_fused_all_reduce_0", kinds.ELEMENTWISE, False),
@@ -214,6 +217,8 @@ def write_rank(path, compute_us, waiting_us, *, rank=None, at=0):
         ("rank{}.pt.trace.json", False, "rank 1"),
         ("rank_{}/trace.json", False, "rank 1"),
         ("{}.json", True, "rank 1"),
+        ("node{0}/rank{0}.json", False, "rank 1"),
+        ("worker_{}/t.pt.trace.json", True, "rank 1"),
         ("node_{}.1700000000000.pt.trace.json", False, "node_1"),
     ],
 )
@@ -225,6 +230,26 @@ def test_the_rank_that_the_others_wait_for_is_named(tmp_path, pattern, stated, s
     assert analysis.verdict.startswith(f"The slowest of 3 ranks is {slowest}.")
     assert [rank.own_ms for rank in analysis.ranks] == [30, 50 - straggler[1] / 200, 30]
     assert timeline.kernels.duration[0] == 1000 * straggler[0]
+
+
+@pytest.mark.parametrize("pattern", ["gpu{}/trace.json", "{}/trace.json", "node{}/rank0.json"])
+def test_folders_are_ranks_if_they_ran_at_once(tmp_path, pattern):
+    paths = [tmp_path / pattern.format(number) for number in range(3)]
+    for path, at in zip(paths, (0, 10**7, 10**7), strict=True):
+        write_rank(path, 6000, 4000, at=at)
+        os.utime(path, (at, at))
+    analysis, _ = analyze(tmp_path)
+    assert [rank.trace for rank in analysis.ranks] == list(map(str, paths[1:]))
+    assert analysis.other_traces == [str(paths[0])]
+
+
+def test_an_earlier_runs_ranks_are_left_out(tmp_path):
+    for run, ranks in enumerate((3, 2)):
+        for rank in range(ranks):
+            write_rank(path := tmp_path / f"run{run}/rank{rank}.json", 6000, 4000, at=run * 10**7)
+            os.utime(path, (run, run))
+    analysis, _ = analyze(tmp_path)
+    assert (len(analysis.ranks), len(analysis.other_traces)) == (2, 3)
 
 
 def test_of_ranks_that_take_equally_long_the_starved_one_is_named(tmp_path):

@@ -13,6 +13,7 @@ _OF_A_WORKER = re.compile(
     r"(\.\d{10,})?\.pt\.trace\.json(\.gz)?$"
 )  # PyTorch's handler adds the time
 _SAME_SESSION_SECONDS = 60
+_CLOCK_SKEW_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,24 @@ class Origin:
         return self.worker if self.rank is None else f"rank {self.rank}"
 
     def is_of_the_run_of(self, other: "Origin") -> bool:
-        if None not in (self.rank, other.rank) or self.path.name.endswith(_XPLANE):
+        if self.path.name.endswith(_XPLANE):
             return True
-        return named_alike(self.path, other.path) and self._overlaps(other)
+        if None in (self.rank, other.rank):
+            return named_alike(self.path, other.path) and self._overlaps(other)
+        # Other folders may be other nodes', whose clocks differ a little, or other runs'.
+        return _in_one_folder(self.path, other.path) or self._overlaps(other, _CLOCK_SKEW_SECONDS)
 
     def is_of_the_process_of(self, other: "Origin") -> bool:
-        """Two that ran at once under one rank are on two nodes, which count from 0 each."""
-        return self.name == other.name and (
-            self.worker == other.worker or not self._overlaps(other)
-        )
+        """Two that ran at once under one name are on two nodes, which count from 0 each."""
+        together = self.path.parent == other.path.parent or self.path.name.endswith(_XPLANE)
+        same_file_name = together and self.worker == other.worker
+        return self.name == other.name and (same_file_name or not self._overlaps(other))
 
-    def _overlaps(self, other: "Origin") -> bool:
-        ours, theirs = self.period, other.period
-        return bool(ours and theirs and ours[0] < theirs[1] and theirs[0] < ours[1])
+    def _overlaps(self, other: "Origin", slack_seconds: float = 0) -> bool:
+        if not (self.period and other.period):
+            return False
+        starts, ends = zip(self.period, other.period, strict=True)
+        return max(starts) < min(ends) + 1e9 * slack_seconds
 
 
 def beside(trace: Path, folder: Path) -> list[Path]:
@@ -58,16 +64,23 @@ def beside(trace: Path, folder: Path) -> list[Path]:
     pattern = "/".join("*" for _ in trace.relative_to(folder).parts)
 
     def is_near(path: Path) -> bool:
-        if _RANK.sub("", str(path.parent)) == _RANK.sub("", str(trace.parent)):
+        if _in_one_folder(path, trace):
             return True
+        alike = len({re.sub(r"\d+", "", str(one.parent)) for one in (path, trace)}) == 1
+        if not trace.name.endswith(_XPLANE):
+            return alike or None not in (rank_in_name(path), rank_in_name(trace))
         # Each of JAX's hosts names a folder after the second in which it stopped tracing.
         apart = abs(path.stat().st_mtime - trace.stat().st_mtime)
-        same_logs = path.parent.parent == trace.parent.parent and trace.match("plugins/profile/*/*")
-        return same_logs and apart < _SAME_SESSION_SECONDS
+        return alike and apart < _SAME_SESSION_SECONDS
 
     found = [p for p in folder.glob(pattern) if p.name.endswith(endings) and p.is_file()]
     found = [path for path in found if path != trace and is_near(path)]
     return sorted(found, key=lambda path: (path.stat().st_mtime, path), reverse=True)
+
+
+def _in_one_folder(path: Path, other: Path) -> bool:
+    """Or in folders that only their ranks tell apart."""
+    return _RANK.sub("", str(path.parent)) == _RANK.sub("", str(other.parent))
 
 
 def rank_in_name(path: Path) -> int | None:
