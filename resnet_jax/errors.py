@@ -48,3 +48,8 @@ def refuse_newer(source: Path | str, version: int, newest: int) -> None:
             f"{source} is of a newer format: version {version}, and this release reads up to "
             f"{newest}. Upgrade resnet-jax."
         )
+
+
+def summarise(error: Exception) -> str:
+    """A fault that was not expected, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

@@ -49,7 +49,7 @@ def versions() -> dict[str, Any]:
 
 
 def measure(
-    mode: str, workload: Workload, *, on_cpu: bool, trace: str | None = None
+    mode: str, workload: Workload, *, on_cpu: bool, trace: Path | None = None
 ) -> Measurement:
     config = workload.config
     device = start_torch(config, on_cpu=on_cpu)
@@ -86,15 +86,15 @@ def measure(
     with PowerMeter([] if on_cpu else [_sensors()]) as power:
         timing = time_steps(step, wait, workload.method, on_cpu=on_cpu)
     if trace:
-        (folder := Path(trace)).mkdir()
-        traced_ms = _trace(step, wait, timing.steps_per_round, folder / _TRACE)
+        trace.mkdir()
+        traced_ms = _trace(step, wait, timing.steps_per_round, trace / _TRACE)
         ProfileMetadata(
             f"torch-{mode}",
             _TRACE,
             public_settings(config),
             step_ms=timing.median_ms,
             traced_step_ms=traced_ms,
-        ).save(folder)
+        ).save(trace)
     return Measurement.of(
         f"torch-{mode}",
         timing,

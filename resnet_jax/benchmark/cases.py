@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from resnet_jax.baselines.workload import CPU_TORCH_MODES, FLAX, OURS, Workload
-from resnet_jax.benchmark.faults import Status, public
-from resnet_jax.benchmark.isolated import OutOfMemoryError, measure_alone
+from resnet_jax.benchmark.faults import Status, public, status_of
+from resnet_jax.benchmark.isolated import measure_alone
 from resnet_jax.config import override
 from resnet_jax.errors import RunError
 from resnet_jax.timing import Measurement
@@ -89,7 +89,7 @@ def run_case(
         found, _ = measure_alone(case.implementation, workload, on_cpu=machine["device"] == "cpu")
         require_sound(found, parameters or found.parameters)
     except RunError as error:
-        status: Status = "out of memory" if isinstance(error, OutOfMemoryError) else "failed"
+        status = status_of(str(error))
         log.info(f"  {status}: {error}")
         return Result(**vars(case), status=status, message=public(str(error)))
     log.info(f"  {found.images_per_second:,.1f} images/s")

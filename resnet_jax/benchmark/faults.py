@@ -5,15 +5,13 @@ from typing import Literal
 
 from resnet_jax.errors import lacks_memory
 
-__all__ = ["Status", "lacks_memory", "public", "summarise"]
-
 Status = Literal["ok", "out of memory", "failed"]
 
 _FOLDERS = re.compile(r"(?<![\w/])(/[^\s/'\"]+)+/")
 
 
-def summarise(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+def status_of(message: str) -> Status:
+    return "out of memory" if lacks_memory(message) else "failed"
 
 
 def public(message: str) -> str:

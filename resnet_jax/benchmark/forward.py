@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resnet_jax.baselines.workload import OURS, Workload
-from resnet_jax.benchmark.faults import Status, lacks_memory, public, summarise
+from resnet_jax.benchmark.faults import Status, public, status_of
+from resnet_jax.errors import summarise
 from resnet_jax.profiling.timeline import Timeline
 from resnet_jax.profiling.traces import read_trace
 from resnet_jax.timing import WARMUP_STEPS, time_calls, time_steps
@@ -126,7 +127,7 @@ def measure_all(
             timed.append((_time(case, forward, truth[rows], workload, on_cpu=not trace), forward))
         except Exception as error:  # one batch size or mode must not take the others along
             message = public(summarise(error))
-            status: Status = "out of memory" if lacks_memory(message) else "failed"
+            status = status_of(message)
             timed.append((dataclasses.replace(case, status=status, message=message), None))
     (folder / UNTRACED).write_text(json.dumps([dataclasses.asdict(case) for case, _ in timed]))
     return [_split(case, run, trace) if run and trace else case for case, run in timed]

@@ -10,10 +10,9 @@ from typing import Any
 
 from resnet_jax.baselines.workload import CPU_TORCH_MODES, FLAX, OURS, Workload, require_torch
 from resnet_jax.benchmark import conditions
-from resnet_jax.benchmark.faults import Status, public
+from resnet_jax.benchmark.faults import public, status_of
 from resnet_jax.benchmark.forward import BACK_ENDS, Inference
 from resnet_jax.benchmark.isolated import (
-    OutOfMemoryError,
     measure_inference_alone,
     prepare_inference_alone,
 )
@@ -120,7 +119,7 @@ def _measure(
     try:
         results = measure_inference_alone(name, workload, batches, folder, on_cpu=on_cpu)
     except RunError as error:
-        status: Status = "out of memory" if isinstance(error, OutOfMemoryError) else "failed"
+        status = status_of(str(error))
         results = [Inference(name, b, False, status, public(str(error))) for b in batches]
     for result in results:
         rate = f"{result.images_per_second or 0:,.1f} images/s"

@@ -22,6 +22,7 @@ DEVICE_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 def data_mesh(batch_size: int, max_devices: int | None = None) -> Mesh:
     """Start JAX's back end, and give a mesh of its devices over which `batch_size` divides."""
+    cpu_fallback.hide_missing_driver()
     try:
         devices = sorted(jax.devices(), key=lambda device: device.process_index)[:max_devices]
     except (RuntimeError, AssertionError) as error:  # the second: JAX_PLATFORMS found no plugin

@@ -1,24 +1,22 @@
 """Which of NCCL's algorithms and protocols gives the fastest all-reduce here.
 
 NCCL reads its variables once, so each choice needs new processes: every process of the command
-starts one, and those meet on a port of their own. This module is also their program.
+starts one, and those meet on a port of their own.
 """
 
-import dataclasses
-import json
 import logging
 import os
 import socket
-import subprocess
-import sys
+import tempfile
 from collections.abc import Sequence
 
 import jax
-import msgspec
 
 from resnet_jax import jax_internals
-from resnet_jax.cluster import preemption as stop
+from resnet_jax.cluster import preemption
+from resnet_jax.cluster.child import Child, ChildDied
 from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu.devices import data_mesh, is_cuda
 from resnet_jax.hardware.collectives import ALL_REDUCE, measure_collective
 from resnet_jax.hardware.plan import plan_for
@@ -28,7 +26,6 @@ MIN_GAIN = 0.05
 
 _VARIABLES = ("NCCL_ALGO", "NCCL_PROTO")
 _TIMEOUT_SECONDS = 180
-_REPLY = "resnet-jax-trial "
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +33,10 @@ log = logging.getLogger(__name__)
 def choices(*, nvswitch: bool, several_processes: bool) -> list[dict[str, str]]:
     """NCCL's own choice comes first."""
     pairs = [(a, p) for a in ("Ring", "Tree") for p in ("LL", "LL128", "Simple")]
-    pairs += [("NVLS", "Simple")] * nvswitch
-    pairs += [("NVLSTree", "Simple")] * (nvswitch and several_processes)
+    if nvswitch:
+        pairs.append(("NVLS", "Simple"))
+    if nvswitch and several_processes:
+        pairs.append(("NVLSTree", "Simple"))
     return [{}, *(dict(zip(_VARIABLES, pair, strict=True)) for pair in pairs)]
 
 
@@ -72,28 +71,22 @@ def best_settings(trials: Sequence[Trial]) -> dict[str, str] | None:
 
 def run_trial(cluster: Cluster, settings: dict[str, str], sizes: Sequence[int]) -> Trial:
     """A choice that the machine cannot run may fail or hang, and takes only its processes along."""
-    env = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
+    env: dict[str, str | None] = dict.fromkeys(_VARIABLES)
     env |= settings | _meeting(cluster) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    command = [sys.executable, "-m", __name__, *map(str, sizes)]
-    try:
-        done = subprocess.run(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return Trial(settings, error=f"no answer in {_TIMEOUT_SECONDS} s")
-    if _REPLY not in done.stdout:
-        # Not the record: NCCL's messages name hosts.
-        log.warning(f"{describe(settings)} failed: {done.stderr.strip()[-300:]}")
-        return Trial(settings, error=f"ended with status {done.returncode}")
-    reply = done.stdout.partition(_REPLY)[2].splitlines()[0]
-    return Trial(settings, msgspec.json.decode(reply, type=list[Collective]))
+    with tempfile.TemporaryFile() as output:
+        try:
+            with Child(env, output=output) as child:
+                child.submit(_trial, sizes)
+                return Trial(settings, child.result(_TIMEOUT_SECONDS))
+        except TimeoutError:
+            return Trial(settings, error=f"no answer in {_TIMEOUT_SECONDS} s")
+        except (InputError, RunError) as error:
+            output.seek(0)
+            said = output.read().decode(errors="replace").strip()[-300:]
+            # Not the record: NCCL's messages name hosts.
+            log.warning(f"{describe(settings)} failed: {error} {said}")
+            status = error.status if isinstance(error, ChildDied) else error.exit_status
+            return Trial(settings, error=f"ended with status {status}")
 
 
 def _meeting(cluster: Cluster) -> dict[str, str]:
@@ -119,12 +112,7 @@ def _meeting(cluster: Cluster) -> dict[str, str]:
     return env
 
 
-def _trial(sizes: Sequence[int]) -> None:
-    with Cluster(stop.current(), _TIMEOUT_SECONDS // 2) as cluster:
+def _trial(sizes: Sequence[int]) -> list[Collective]:
+    with Cluster(preemption.current(), _TIMEOUT_SECONDS // 2) as cluster:
         mesh, plan = data_mesh(batch_size=0), plan_for(jax.local_devices()[0])
-        results = measure_collective(mesh, ALL_REDUCE, sizes, plan, cluster.share)
-    print(_REPLY + json.dumps(results, default=dataclasses.asdict), flush=True)
-
-
-if __name__ == "__main__":
-    _trial([int(size) for size in sys.argv[1:]])
+        return measure_collective(mesh, ALL_REDUCE, sizes, plan, cluster.share)

@@ -12,6 +12,7 @@ from resnet_jax.baselines.workload import TORCH_MODES
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.cards import Card
 from resnet_jax.hardware.record import read_ceilings
+from resnet_jax.profiling.profile import PEER_FOLDER, Capture, capture_images, profile
 from resnet_jax.training.command import read_measured_config
 
 MOST_STEPS = 1000
@@ -65,18 +66,13 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     cli.add_document_arguments(parser)
 
 
-def run_profile(
-    args: argparse.Namespace, capture: str = "resnet_jax.profiling.capture:capture"
-) -> int:
-    """`capture` names the function that traces, in a subprocess."""
+def run_profile(args: argparse.Namespace, capture: Capture = capture_images) -> int:
     config = read_measured_config(args)
     if args.steps > MOST_STEPS:
         raise InputError(f"--steps is {args.steps:,}, but a trace holds at most {MOST_STEPS:,}.")
     data = [cli.user_path(config.data.path)] if config.data.path else []
     cli.check_documents(args, data, sealed=list(filter(Path.is_dir, data)))
     ceilings = read_ceilings(args.ceilings) if args.ceilings else None
-    from resnet_jax.profiling.profile import PEER_FOLDER, profile
-
     torch_mode = args.torch_mode if args.against else None
     folder = profile(capture, config, args.steps, use_nsys=args.nsys, torch_mode=torch_mode)
     log.info(f"The trace is in {folder}")

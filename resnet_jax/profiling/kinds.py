@@ -19,8 +19,8 @@ _RULES = [
         (COLLECTIVE, r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"),
         (
             CONVOLUTION,
-            r"conv(?!er[ts])|fprop|dgrad|wgrad|winograd|[sh]cudnn|cudnn.*(gemm|engine(?!s_precompiled))|fft|igemm"
-            r"|im(2d)?2col|xmma\w*_cudnn::",
+            r"conv(?!er[ts])|fprop|dgrad|wgrad|winograd|[sh]cudnn|fft|igemm"
+            r"|cudnn.*(gemm|engine(?!s_precompiled))|im(2d)?2col|xmma\w*_cudnn::",
         ),
         (
             PRODUCT,

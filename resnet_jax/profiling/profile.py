@@ -2,10 +2,11 @@
 
 import datetime
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from resnet_jax.baselines.workload import Workload, require_torch
-from resnet_jax.benchmark import isolated
+from resnet_jax.cluster import child
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError
 from resnet_jax.gpu import profile_metadata as facts
@@ -15,12 +16,14 @@ from resnet_jax.timing import Method
 
 PEER_FOLDER = "torch"
 _REPORT = "trace.nsys-rep"
+Capture = Callable[[Config, Path, int, str | None], None]
+"""Leaves a trace of so many steps in a folder. Given a report's name, `nsys` does the tracing."""
 
 log = logging.getLogger(__name__)
 
 
 def profile(
-    capture: str, config: Config, steps: int, *, use_nsys: bool, torch_mode: str | None
+    capture: Capture, config: Config, steps: int, *, use_nsys: bool, torch_mode: str | None
 ) -> Path:
     """Returns a new folder beside the run's own. `torch_mode` may be `auto`."""
     parent = Path(f"{paths.work_folder(config)}-profile")
@@ -34,7 +37,8 @@ def profile(
     paths.require_writable(parent, "--workdir")
 
     log.info("Profiling resnet-jax...")
-    isolated.capture_alone(capture, config, folder, steps, _REPORT if use_nsys else None, wrapper)
+    with child.Child(wrapper=wrapper) as process:
+        process.call(capture, config, folder, steps, _REPORT if use_nsys else None)
     if use_nsys and not (folder / _REPORT).exists():
         raise RunError(
             "Nsight Systems left no report. It needs an NVIDIA GPU; see its output above."
@@ -47,5 +51,17 @@ def profile(
         mode = ("eager" if on_cpu else "cuda-graph") if torch_mode == "auto" else torch_mode
         log.info(f"Profiling torch-{mode}, on a synthetic batch...")
         workload = Workload(config, ours.settings["model.num_classes"], Method(3, steps))
-        isolated.measure_alone(f"torch-{mode}", workload, on_cpu=on_cpu, trace=folder / PEER_FOLDER)
+        child.call(_trace_torch, mode, workload, on_cpu, folder / PEER_FOLDER)
     return folder
+
+
+def capture_images(config: Config, folder: Path, steps: int, nsys_report: str | None) -> None:
+    from resnet_jax.profiling.capture import capture
+
+    capture(config, folder, steps, nsys_report)
+
+
+def _trace_torch(mode: str, workload: Workload, on_cpu: bool, folder: Path) -> None:
+    from resnet_jax.baselines import torch_step
+
+    torch_step.measure(mode, workload, on_cpu=on_cpu, trace=folder)

@@ -6,18 +6,17 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.index import Dataset
 from resnet_jax.cluster import preemption as stop
-from resnet_jax.config import Config, override, settings
+from resnet_jax.config import Config
 from resnet_jax.storage import paths
 from resnet_jax.sweep import records, strategies
 from resnet_jax.sweep.image_loops import train_here
 from resnet_jax.sweep.members import Member, program_of
 from resnet_jax.sweep.records import Choice, Trial
-from resnet_jax.sweep.workers import in_processes
 from resnet_jax.training import finetune
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.data import (
@@ -111,10 +110,8 @@ def train_images(
         count = min(way.at_once, len(group))
         log.info(f"{len(group):,} x {group[0].config.model.name}: {way.strategy}, {count} at once.")
         if way.strategy == "processes":
-            shares = [
-                [(m.number, settings(m.config)) for m in group[n::count]] for n in range(count)
-            ]
-            in_processes(_train_share, [{"share": s, "neighbours": count} for s in shares], asked)
+            calls = [functools.partial(_train_share, group[n::count], count) for n in range(count)]
+            strategies.sharing_the_card(calls, asked)
         else:
             data = {member: choose_images(member.config, own[member].dataset) for member in group}
             train_here(data, asked, count, count)
@@ -165,8 +162,7 @@ def _reading(config: Config) -> tuple[object, ...]:
     return data.path, data.holdout, data.always_hold_out, data.splits, data.pixel_range
 
 
-def _train_share(share: list[tuple[int, dict[str, Any]]], neighbours: int) -> None:
-    members = [Member(number, override(Config(), given)) for number, given in share]
+def _train_share(members: list[Member], neighbours: int) -> None:
     workdir = Path(str(members[0].config.workdir)).parents[1]
     data = {m: choose_images(m.config, found) for m, found in _with_datasets(members, workdir)}
     train_here(data, stop.current(), 1, neighbours)

@@ -1,22 +1,27 @@
 """Which way of running several image members is the fastest here: each is timed, alone."""
 
+import functools
 import logging
+import os
+import tempfile
 import time
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from input_pipeline.resources import usable_cpus
 from resnet_jax.baselines.workload import RATE, Workload
+from resnet_jax.cluster import child
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.config import Config, override, settings
-from resnet_jax.errors import RunError
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import allocator, devices
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.records import Trial
-from resnet_jax.sweep.workers import in_processes, meet_the_others
 from resnet_jax.timing import WARMUP_STEPS, Method
 from resnet_jax.training.optimizer import Hyperparameters, Schedule, stack
 
@@ -25,6 +30,10 @@ WORTHWHILE = 1.05
 """Another strategy must beat the loop by more than a trial's noise."""
 
 _STEPS_BETWEEN_WAITS = 20
+_SHARE_OF_THE_CARD = 0.75
+"""For all allocators together. Each process's libraries need room beside them."""
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +41,13 @@ log = logging.getLogger(__name__)
 def at_once(strategy: str, members: int, most: int | None) -> int:
     default = {"loop": 1, "vectorised": 8, "processes": min(4, max(2, usable_cpus()))}[strategy]
     return 1 if strategy == "loop" else min(members, most or default)
+
+
+def sharing_the_card(calls: Sequence[Callable[[], T]], stop: PreemptionHandler) -> list[T]:
+    """The caller must not have started JAX on a GPU, whose memory it would hold."""
+    share = str(_SHARE_OF_THE_CARD / len(calls))
+    env = {"XLA_CLIENT_MEM_FRACTION": None, "XLA_PYTHON_CLIENT_MEM_FRACTION": share}
+    return child.call_together(calls, stop, env if len(calls) > 1 else None)
 
 
 def measure(
@@ -45,11 +61,13 @@ def measure(
             trials.append(Trial(strategy, count, problem="not tried on several GPUs"))
             continue
         log.info(f"Timing the strategy {strategy}, with {count} at once...")
-        vectorised = count if strategy == "vectorised" else 0
-        call = {"given": settings(config), "classes": classes, "vectorised": vectorised}
+        vectorised, processes = (count, 1) if strategy == "vectorised" else (0, count)
         try:
-            replies = in_processes(_trial, [call] * (1 if vectorised else count), stop)
-        except RunError as error:
+            with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
+                barrier = functools.partial(_barrier, Path(folder), processes)
+                call = functools.partial(_trial, config, classes, vectorised, barrier)
+                replies = sharing_the_card([call] * processes, stop)
+        except (InputError, RunError) as error:
             if strategy == "loop":
                 raise
             trials.append(Trial(strategy, count, problem=str(error).partition("\n")[0]))
@@ -66,9 +84,16 @@ def fastest(trials: list[Trial]) -> Trial:
     return max(trials, key=merit)
 
 
-def _trial(given: dict[str, Any], classes: int, vectorised: int) -> tuple[float, bool]:
+def _barrier(folder: Path, processes: int) -> None:
+    (folder / str(os.getpid())).touch()
+    while len(os.listdir(folder)) < processes:
+        time.sleep(0.02)
+
+
+def _trial(
+    config: Config, classes: int, vectorised: int, barrier: Callable[[], None]
+) -> tuple[float, bool]:
     """Images a second over a fixed time, which all processes begin together."""
-    config = override(Config(), given)
     mesh = allocator.limited_mesh(config)
     enable_compile_cache()
     step, on_cpu = SharedStep(config, classes, mesh), mesh.devices.flat[0].platform == "cpu"
@@ -94,7 +119,7 @@ def _trial(given: dict[str, Any], classes: int, vectorised: int) -> tuple[float,
         return steps
 
     run(1 if on_cpu else WARMUP_STEPS)
-    meet_the_others()
+    barrier()
     start, steps = time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < TRIAL_SECONDS:
         steps += run(1 if on_cpu else _STEPS_BETWEEN_WAITS)

@@ -17,15 +17,15 @@ from typing import Any
 import jax
 
 from resnet_jax import timing
+from resnet_jax.cluster.child import Child
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.config import Config, override, public_settings, settings
+from resnet_jax.config import Config, public_settings, settings
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.sweep import strategies
 from resnet_jax.sweep.members import expand
 from resnet_jax.sweep.records import Choice
-from resnet_jax.sweep.workers import in_processes
 from resnet_jax.tabular.data import Rows, find_rows
 from resnet_jax.tabular.epoch import TableEpoch
 from resnet_jax.tabular.sweep import member_mesh
@@ -74,11 +74,7 @@ def bench_sweep(
     image_config: Config,
     skip: Collection[str],
 ) -> SweepBenchmark:
-    record, stop, given = (
-        SweepBenchmark(public_settings(config), members),
-        PreemptionHandler(),
-        settings(config),
-    )
+    record, stop = SweepBenchmark(public_settings(config), members), PreemptionHandler()
 
     @contextlib.contextmanager
     def part(name: str) -> Iterator[None]:
@@ -92,15 +88,12 @@ def bench_sweep(
     if "whole" not in skip:
         with part(f"the whole sweep of {members:,}"):
             record.whole_seconds, record.whole_val_loss = _whole(config, members)
-    with part("our epochs at each size"):
-        call: dict[str, Any] = {"given": given, "sizes": sorted({1, members, *sizes})}
-        ((rates, record.machine),) = in_processes(_scaling, [call], stop)
-        record.scaling = [Rate(**rate) for rate in rates]
+    with part("our epochs at each size"), Child(log_level=logging.INFO) as child:
+        record.scaling, record.machine = child.call(_scaling, config, sorted({1, members, *sizes}))
     for mode in () if "torch" in skip or not record.machine else torch_modes:
-        with part(f"torch-{mode}"):
+        with part(f"torch-{mode}"), Child(log_level=logging.INFO) as child:
             on_cpu = record.machine["device"] == "cpu"
-            call = {"given": given, "members": members, "mode": mode, "on_cpu": on_cpu}
-            record.peers.append(Rate(**in_processes(_peer, [call], stop)[0]))
+            record.peers.append(child.call(_peer, config, members, mode, on_cpu))
     if "images" not in skip:
         with part(f"{IMAGE_MEMBERS} members of {image_config.model.name}"):
             classes = image_config.data.synthetic_classes
@@ -124,29 +117,27 @@ def _whole(config: Config, members: int) -> tuple[float, float]:
     return seconds, json.loads(done.stdout)["ranking"][0]["means"]["val_loss"]
 
 
-def _runs(given: dict[str, Any], count: int) -> list[Rows]:
-    return find_rows(
-        [member.config for member in expand(override(Config(), given), {}, count)][:count]
-    )
+def _runs(config: Config, count: int) -> list[Rows]:
+    return find_rows([member.config for member in expand(config, {}, count)][:count])
 
 
-def _rate(name: str, runs: list[Rows], epoch_seconds: float, **rest: Any) -> dict[str, Any]:
+def _rate(name: str, runs: list[Rows], epoch_seconds: float, **rest: Any) -> Rate:
     rows = sum(run.steps * run.config.batch_size for run in runs)
     rate = Rate(name, len(runs), epoch_seconds, rows_per_second=rows / epoch_seconds, **rest)
     log.info(f"{name}, {len(runs):,} at once: {1e6 * epoch_seconds / runs[0].steps:,.0f} µs a step")
-    return dataclasses.asdict(rate)
+    return rate
 
 
-def _scaling(given: dict[str, Any], sizes: list[int]) -> tuple[list[Any], dict[str, Any]]:
+def _scaling(config: Config, sizes: list[int]) -> tuple[list[Rate], dict[str, Any]]:
     """On one device, like the peer."""
-    runs = _runs(given, max(sizes))
+    runs = _runs(config, max(sizes))
     mesh = member_mesh(runs[0].config, 1)
     enable_compile_cache()
     rates = [_time_ours(runs[:size], TableEpoch(runs[:size], mesh)) for size in sizes]
     return rates, dataclasses.asdict(describe_machine(mesh))
 
 
-def _time_ours(runs: list[Rows], epoch: TableEpoch) -> dict[str, Any]:
+def _time_ours(runs: list[Rows], epoch: TableEpoch) -> Rate:
     progress, *given = epoch.load(runs, [epoch.first_progress(run) for run in runs])
     start = time.perf_counter()
     program = epoch.compile(progress, *given)
@@ -171,10 +162,10 @@ def _time_ours(runs: list[Rows], epoch: TableEpoch) -> dict[str, Any]:
     )
 
 
-def _peer(given: dict[str, Any], members: int, mode: str, on_cpu: bool) -> dict[str, Any]:
+def _peer(config: Config, members: int, mode: str, on_cpu: bool) -> Rate:
     from resnet_jax.tabular import torch_ensemble
 
-    runs = _runs(given, members)
+    runs = _runs(config, members)
     found = torch_ensemble.measure(mode, runs, on_cpu=on_cpu)
     if not found.pop("loss") < 1:  # the variance of the scaled target
         raise RunError("It did not learn, so its time does not count.")

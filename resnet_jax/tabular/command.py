@@ -66,12 +66,13 @@ def _sweep(args: argparse.Namespace) -> int:
 
 def _profile(args: argparse.Namespace) -> int:
     from resnet_jax.profiling.command import run_profile
+    from resnet_jax.tabular.capture import capture_table
 
     if args.against:
         raise InputError(
             "--against is for images. scripts/sweep_speed.py compares mlp with PyTorch."
         )
-    return run_profile(args, "resnet_jax.tabular.capture:capture_table")
+    return run_profile(args, capture_table)
 
 
 def _files(path: str | None) -> list[str]:

@@ -4,19 +4,19 @@ A kernel that faults spoils its process's CUDA context, and one that hangs never
 the process ends, and leaves a note of what it was running.
 """
 
-import concurrent.futures
 import contextlib
 import faulthandler
-import multiprocessing
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import msgspec
 
+from resnet_jax.cluster import child
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.devices import is_out_of_memory
@@ -24,7 +24,7 @@ from resnet_jax.kernels.hopper.table import Attempt
 
 _LONGEST_TURN_SECONDS = {True: 30, False: 300}  # of one of our kernels, and of XLA with its tuning
 
-_shared: dict[str, Any] = {}
+_ENVIRONMENT = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}  # gives memory back between turns
 
 
 class KernelCrash(Exception):
@@ -33,51 +33,71 @@ class KernelCrash(Exception):
         self.attempt = attempt
 
 
-@contextlib.contextmanager
-def race_pool(jobs: int) -> Iterator[concurrent.futures.Executor]:
-    """Raises `KernelCrash` if one of our kernels ended a process, and `RunError` for any other."""
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
-        note = Path(folder, "running.json")
-        pool = concurrent.futures.ProcessPoolExecutor(jobs, context, _start, (context.Lock(), note))
-        try:
-            yield pool
-        except concurrent.futures.BrokenExecutor:
-            attempt, cause = None, "died"
-            if note.exists():
-                attempt, cause = msgspec.json.decode(
-                    note.read_bytes(), type=tuple[Attempt | None, str]
-                )
-            if attempt:
-                raise KernelCrash(attempt, cause) from None
-            raise RunError(
-                f"A tuning process {cause}. What was measured is kept. If the card admits only one "
-                "process, or has little memory, try again with --jobs 1."
-            ) from None
-        finally:
-            pool.shutdown(cancel_futures=True)
+@dataclass(frozen=True)
+class CardLock:
+    """A pipe with one byte in it. A process that dies with the byte keeps the others waiting."""
 
+    pipe: tuple[int, int]
+    note: Path
 
-@contextlib.contextmanager
-def turn(attempt: Attempt | None) -> Iterator[None]:
-    """In a process of the pool."""
-    note = _shared["note"]
-    with _shared["lock"]:
-        note.write_bytes(msgspec.json.encode((attempt, "crashed or hung")))
+    @contextlib.contextmanager
+    def __call__(self, attempt: Attempt | None) -> Iterator[None]:
+        os.read(self.pipe[0], 1)
+        self.note.write_bytes(msgspec.json.encode((attempt, "crashed or hung")))
         faulthandler.dump_traceback_later(_LONGEST_TURN_SECONDS[bool(attempt)], exit=True)
         try:
             yield
         except RuntimeError as error:
             ours = isinstance(error, jax.errors.JaxRuntimeError) and not is_out_of_memory(error)
             cause = f"failed ({' '.join(str(error).split())[:300]})"
-            note.write_bytes(msgspec.json.encode((attempt if ours else None, cause)))
+            self.note.write_bytes(msgspec.json.encode((attempt if ours else None, cause)))
             os._exit(1)
         finally:
             faulthandler.cancel_dump_traceback_later()
-        note.unlink()
+        self.note.unlink()
+        os.write(self.pipe[1], b".")
+
+    def explain_death(self) -> Exception:
+        attempt, cause = None, "died"
+        if self.note.exists():
+            attempt, cause = msgspec.json.decode(
+                self.note.read_bytes(), type=tuple[Attempt | None, str]
+            )
+        if attempt:
+            return KernelCrash(attempt, cause)
+        return RunError(
+            f"A tuning process {cause}. What was measured is kept. If the card admits only one "
+            "process, or has little memory, try again with --jobs 1."
+        )
 
 
-def _start(lock: Any, note: Path) -> None:
-    _shared.update(lock=lock, note=note)
-    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # gives memory back between turns
+def in_pool(calls: Sequence[Callable[[CardLock], Any]], jobs: int) -> Iterator[Any]:
+    """The results as they come. Raises `KernelCrash` if one of our kernels ended a process."""
+    with (
+        tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder,
+        contextlib.ExitStack() as stack,
+    ):
+        lock, due = CardLock(os.pipe(), Path(folder, "running.json")), list(calls)
+        for end in lock.pipe:
+            stack.callback(os.close, end)
+        os.write(lock.pipe[1], b".")
+        busy = [stack.enter_context(child.Child(_ENVIRONMENT, fds=lock.pipe)) for _ in due[:jobs]]
+        for process in busy:
+            process.submit(_with_cache, due.pop(0), lock)
+        while busy:
+            process = child.wait(busy)[0]
+            try:
+                result = process.result()
+            except child.ChildDied:
+                raise lock.explain_death() from None
+            if due:
+                process.submit(_with_cache, due.pop(0), lock)
+            else:
+                process.dismiss()
+                busy.remove(process)
+            yield result
+
+
+def _with_cache(call: Callable[[CardLock], Any], lock: CardLock) -> Any:
     enable_compile_cache()
+    return call(lock)

@@ -1,6 +1,5 @@
 """`tune`: find the tiles of a recipe's kernels on this card, and whether its step gains by them."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -17,6 +16,7 @@ import jax
 from resnet_jax.baselines.workload import OURS, Workload
 from resnet_jax.benchmark import conditions
 from resnet_jax.benchmark.isolated import measure_alone
+from resnet_jax.cluster import child
 from resnet_jax.config import Config, override, public_settings
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import devices
@@ -30,7 +30,7 @@ from resnet_jax.storage import paths
 from resnet_jax.timing import Measurement
 from resnet_jax.tuning import autotune as kernel_race
 from resnet_jax.tuning.autotune import Race
-from resnet_jax.tuning.pool import KernelCrash, race_pool, turn
+from resnet_jax.tuning.pool import KernelCrash, in_pool
 
 _MOST_CRASHES = 4
 
@@ -65,8 +65,7 @@ def tune(
 ) -> Tuning:
     """For one device, which has `batch_size` images. An interrupted call loses no finished pass."""
     config = override(workload.config, {"model.kernels": "hopper"})
-    with race_pool(1) as pool:
-        card, shapes = pool.submit(_survey, config).result()
+    card, shapes = child.call(_survey, config)
     path = out or tables.cached_path(card.name)
     paths.require_writable(path.absolute().parent, "--out")
     table = _table_to_extend(path, card.name, kept=bool(out) and not overwrite)
@@ -178,11 +177,5 @@ def _survey(config: Config) -> tuple[devices.HopperCard, tuple[Shape, ...]]:
 def _race_in_processes(
     jobs: int, multiprocessors: int, most: int, shapes: Sequence[Shape], known: Table
 ) -> Iterator[Race]:
-    with race_pool(jobs) as pool:
-        started = [pool.submit(_race, shape, known, multiprocessors, most) for shape in shapes]
-        for future in concurrent.futures.as_completed(started):
-            yield future.result()
-
-
-def _race(shape: Shape, known: Table, multiprocessors: int, most: int) -> Race:
-    return kernel_race.race(shape, known, multiprocessors, most, turn)
+    calls = [functools.partial(kernel_race.race, s, known, multiprocessors, most) for s in shapes]
+    return in_pool(calls, jobs)

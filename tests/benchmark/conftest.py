@@ -1,10 +1,10 @@
 import json
-import types
 
 import pytest
 
-from resnet_jax.benchmark import cases, isolated, scan, suite
-from resnet_jax.benchmark.isolated import OutOfMemoryError
+from resnet_jax.benchmark import cases, scan, suite
+from resnet_jax.cluster import child
+from resnet_jax.errors import RunError
 from resnet_jax.timing import Measurement, Timing
 
 
@@ -27,7 +27,7 @@ class Card:
         if fault := self.faults.get(config.model.name):
             fault()
         if (each := config.batch_size // devices) > self.largest:
-            raise OutOfMemoryError("Out of memory")
+            raise RunError("Out of memory")
         slowdown = {"torch-eager": 2, "torch-compile": 1.5}.get(name, 1.25 if devices > 1 else 1)
         timing = Timing(1, [(8 + each / 8) * slowdown] * 3)
         rest = {"compile_seconds": 1, "peak_memory_bytes": 2**30, "parameters": 10, "final_loss": 1}
@@ -46,10 +46,5 @@ def card(monkeypatch):
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    """The measuring processes' own program, without the cost of starting them."""
-
-    def run(command, **_):
-        isolated._answer(*command[-2:])
-        return types.SimpleNamespace(returncode=0)
-
-    monkeypatch.setattr(isolated, "subprocess", types.SimpleNamespace(run=run))
+    """Without the cost of starting a subprocess for each measurement."""
+    monkeypatch.setattr(child, "call", lambda function, *args, **kwargs: function(*args, **kwargs))

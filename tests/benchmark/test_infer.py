@@ -1,6 +1,5 @@
 import contextlib
 import json
-import types
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from resnet_jax.baselines.workload import Workload
 from resnet_jax.benchmark import forward as inference
 from resnet_jax.benchmark import isolated, jax_infer
 from resnet_jax.benchmark.forward import Forward, Inference, Latency
+from resnet_jax.cluster import child
 from resnet_jax.config import Config, override
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import WIDEN, plain_reference
@@ -148,12 +148,12 @@ def test_times_outlive_a_crash_in_the_profiler(measure, tmp_path, monkeypatch):
     def crash(folder):
         raise SystemExit(139)
 
-    def run(command, **_):
+    def call(*_):
         with pytest.raises(SystemExit):
             measure(lambda x: x, trace=crash)
-        return types.SimpleNamespace(returncode=-11)
+        raise child.ChildDied(-11)
 
-    monkeypatch.setattr(isolated, "subprocess", types.SimpleNamespace(run=run))
+    monkeypatch.setattr(child, "call", call)
     workload = small("resnet18", 8)
     (result,) = isolated.measure_inference_alone("x", workload, [8], tmp_path, on_cpu=False)
     assert (result.status, result.latency_ms.calls, result.kernel_ms) == ("ok", 1, None)

@@ -4,12 +4,12 @@ import errno
 import json
 import os
 import signal
-import types
 
 import pytest
 
-from resnet_jax.benchmark import conditions, infer, isolated, train
+from resnet_jax.benchmark import conditions, infer, train
 from resnet_jax.benchmark.forward import Inference, Latency
+from resnet_jax.cluster import child
 from resnet_jax.errors import RunError
 
 PEERS = "--config imagenet --against torch --torch-modes eager"
@@ -123,10 +123,8 @@ def test_a_failed_peer_is_not_unfinished_but_qualifies_the_ratio(bench, kind):
 def test_a_process_that_is_ended_just_before_us_has_not_failed(
     bench, tmp_path, monkeypatch, number
 ):
-    ended = types.SimpleNamespace(run=lambda *_, **__: types.SimpleNamespace(returncode=-number))
-    monkeypatch.setattr(isolated, "subprocess", ended)
-    monkeypatch.setattr(isolated, "time", types.SimpleNamespace(sleep=lambda _: terminate()))
-    assert bench("scan", lambda: isolated.describe_alone(isolated.Config()), at=2)[0] == 75
+    monkeypatch.setattr(child.time, "sleep", lambda seconds: seconds == 1 and terminate())
+    assert bench("scan", lambda: child.call(signal.raise_signal, number), at=2)[0] == 75
     assert [result["status"] for result in saved(tmp_path)[1]["results"]] == ["ok"]
 
 

@@ -194,4 +194,4 @@ def test_power_is_summed_over_cards_once_it_has_settled():
     ],
 )
 def test_running_out_of_memory_is_told_from_a_fault(message, expected):
-    assert faults.lacks_memory(message) == expected
+    assert (faults.status_of(message) == "out of memory") == expected

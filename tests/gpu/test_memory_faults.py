@@ -1,9 +1,8 @@
 import pytest
 from jax.errors import JaxRuntimeError
 
-from resnet_jax.benchmark.faults import lacks_memory, summarise
 from resnet_jax.config import Config, override
-from resnet_jax.errors import RunError
+from resnet_jax.errors import RunError, lacks_memory, summarise
 from resnet_jax.gpu.devices import is_out_of_memory, memory_advice
 
 

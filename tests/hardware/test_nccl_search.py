@@ -1,7 +1,6 @@
-import subprocess
-
 import pytest
 
+from resnet_jax.cluster.child import Child
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.hardware import nccl_search
@@ -33,15 +32,15 @@ def test_each_choice_gets_its_own_process_and_a_failure_ends_only_that(monkeypat
     monkeypatch.setenv("NCCL_ALGO", "the user's")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
-    real, seen = subprocess.run, []
+    seen = []
 
-    def run(command, env, **options):
-        seen.append((env.get("NCCL_ALGO"), env.get("NCCL_PROTO")))
+    def start(env, output):
+        seen.append((env["NCCL_ALGO"], env["NCCL_PROTO"]))
         if seen[-1] == ("Tree", "LL"):
-            raise subprocess.TimeoutExpired(command, 1)
-        return real(command if len(seen) == 1 else ["false"], env=env, **options)
+            raise TimeoutError
+        return Child(env, output=output, wrapper=[] if len(seen) == 1 else ["false"])
 
-    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(nccl_search, "Child", start)
     own, *others = nccl_search.search(Cluster(PreemptionHandler(), 1), [4096])
     assert [(r.operation, r.bytes, r.wrong_values) for r in own.results] == [
         ("all-reduce", 4096, 0)

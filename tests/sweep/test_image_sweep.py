@@ -1,6 +1,5 @@
 import functools
 import itertools
-import json
 from pathlib import Path
 
 import jax
@@ -10,14 +9,13 @@ import pytest
 import resnet_jax
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override
-from resnet_jax.errors import InputError, Interrupted, RunError
+from resnet_jax.errors import InputError, Interrupted
 from resnet_jax.models.fused_resnet import ARCHITECTURES
 from resnet_jax.sweep import image_loops, image_sweep, strategies
 from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.members import Member
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.run import Options, sweep
-from resnet_jax.sweep.workers import in_processes
 from resnet_jax.training.trained import load_pretrained
 from tests.training.small import small_config
 
@@ -134,9 +132,3 @@ def test_the_choice_is_measured_once_and_never_slower_than_the_loop(
             image_sweep._choose(members, 3, tmp_path, PreemptionHandler(), "auto", None).strategy
             == chosen
         )
-
-
-def test_workers_give_their_results_or_their_error():
-    assert in_processes(json.dumps, [{"obj": [1]}, {"obj": 2}], PreemptionHandler()) == ["[1]", "2"]
-    with pytest.raises(RunError, match="JSONDecodeError"):
-        in_processes(json.loads, [{"s": "1"}, {"s": "{"}], PreemptionHandler())

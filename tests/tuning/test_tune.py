@@ -13,7 +13,7 @@ from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.timing import Measurement, Timing
 from resnet_jax.tuning import autotune as kernel_race
 from resnet_jax.tuning.page import tuning_document
-from resnet_jax.tuning.pool import race_pool, turn
+from resnet_jax.tuning.pool import in_pool
 from resnet_jax.tuning.tune import Tuning, race_all
 
 PLAIN = Shape("centre", "bfloat16", 256, 64, addend=True, vectors=1)
@@ -60,7 +60,7 @@ def test_parts_come_first_and_an_interruption_loses_none_of_them(tmp_path):
     assert read_table(path) == table
 
 
-def die_in_a_turn(attempt):
+def die_in_a_turn(attempt, turn):
     with turn(attempt):
         raise jax.errors.JaxRuntimeError("an illegal instruction")
 
@@ -70,8 +70,7 @@ def test_a_kernel_that_ends_its_process_is_noted_and_left_out(tmp_path, caplog):
 
     def run(shapes, known):
         if attempt not in known.crashed:
-            with race_pool(1) as pool:
-                pool.submit(die_in_a_turn, attempt).result()
+            yield from in_pool([partial(die_in_a_turn, attempt)], 1)
         yield kernel_race.Race(PassTime(PLAIN, None, None, 2.0), [], [])
 
     table, _ = race_all([PLAIN], Table("card"), tmp_path / "tiles.json", run)
