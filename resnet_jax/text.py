@@ -1,7 +1,10 @@
-"""Users' text, such as a file's name, made safe to show."""
+"""How names, counts, sizes and times are written for people. Users' text stays text."""
 
+import csv
+import datetime
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -23,13 +26,42 @@ def printable_message(text: str) -> str:
     return before + "\n".join(printable(line.replace("\n", " ")) for line in lines) + after
 
 
-def first_few(names: Sequence[str], most: int, between: str) -> str:
-    """A list that ends in a count of the rest."""
-    rest = [f"and {len(names) - most:,} more"] * (len(names) > most)
+def first_few(names: Sequence[str], most: int, between: str = ", ") -> str:
+    """`a, b, and 3 more`."""
+    rest = [f"and {len(names) - most:,} more"] if len(names) > most else []
     return between.join([*names[:most], *rest])
 
 
-def csv_cell(value: Any) -> Any:
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 row`, or `1,024 rows`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def format_bytes(size: float) -> str:
+    """`512 B`, or `1.25 GiB`: three digits, in a unit that needs no more."""
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while size >= 999.5 and len(units) > 1:
+        size, units = size / 1024, units[1:]
+    return f"{size:.3g} {units[0]}"
+
+
+def format_duration(seconds: float) -> str:
+    """`4.2 s`, or from a minute on `0:01:05`."""
+    return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
+
+
+def one_line(text: object, most: int) -> str:
+    """The start of a library's error, which may run over pages."""
+    return " ".join(str(text).split())[:most]
+
+
+def csv_text(rows: Iterable[Iterable[Any]], line_end: str = "\n") -> str:
+    text = io.StringIO(newline="")
+    csv.writer(text, lineterminator=line_end).writerows(map(_csv_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value

@@ -14,7 +14,6 @@ from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.report import recognise
 from resnet_jax.report.markdown import render_markdown
-from resnet_jax.report.spreadsheet import render_csv
 from resnet_jax.report.terminal import print_document
 from resnet_jax.storage import paths
 from resnet_jax.storage.lock import FolderLock
@@ -110,7 +109,7 @@ def _save(folder: Path, lock: FolderLock, record: suite.Suite) -> None:
     try:
         text = cli.to_json(record) + "\n"
         paths.write_bytes(folder / records.SUITE_FILE, text.encode(), durable=True)
-        paths.write_text(folder / _TABLE, render_csv(results_table(record)))
+        paths.write_text(folder / _TABLE, results_table(record).as_csv())
         paths.write_text(folder / _SUMMARY, render_markdown(suite_document(record)))
     except OSError as error:
         raise paths.cannot_write(folder, error) from None

@@ -7,6 +7,7 @@ from typing import Any
 from resnet_jax.hardware.nccl_search import MIN_GAIN, describe
 from resnet_jax.hardware.record import Bandwidth, Hardware, Load, Measurements
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
+from resnet_jax.text import format_bytes
 
 _RATE, _SHARE, _SPREAD = ",.1f", ".0%", ".1%"
 
@@ -127,7 +128,11 @@ def _add_memory(document: Document, found: Measurements) -> None:
         "share": _SHARE,
         "spread": _SPREAD,
     }
-    title = f"Memory by access pattern, in arrays of {_size(largest[0].bytes)}" if largest else ""
+    title = (
+        f"Memory by access pattern, in arrays of {format_bytes(largest[0].bytes)}"
+        if largest
+        else ""
+    )
     _add(document, Table("patterns", title, columns, rows))
     peak = found.transfers[0].data_sheet_gb_per_second if found.transfers else None
     note = f"The data sheet gives {peak:,.0f} GB/s each way." if peak else ""
@@ -143,7 +148,7 @@ def _add_by_size(
     for one in results:
         rates[one.operation].append(one.gb_per_second)
     sizes = list(dict.fromkeys(one.bytes for one in results))
-    columns = {"operation": ""} | {_size(size): _RATE for size in sizes}
+    columns = {"operation": ""} | {format_bytes(size): _RATE for size in sizes}
     rows = [(name, *values) for name, values in rates.items()]
     document.tables.append(Table(key, f"{title}, in GB/s by size", columns, rows, note))
     curves = {name: (sizes, values) for name, values in rates.items()}
@@ -173,7 +178,13 @@ def _add_collectives(document: Document, found: Measurements) -> None:
     for operation in dict.fromkeys(one.operation for one in found.collectives):
         own = [one for one in found.collectives if one.operation == operation]
         rows = [
-            (_size(c.bytes), c.latency_us, c.algorithm_gb_per_second, c.bus_gb_per_second, c.spread)
+            (
+                format_bytes(c.bytes),
+                c.latency_us,
+                c.algorithm_gb_per_second,
+                c.bus_gb_per_second,
+                c.spread,
+            )
             for c in own
         ]
         columns = {"message": "", "latency us": _RATE, "algorithm GB/s": ",.2f"}
@@ -191,7 +202,7 @@ def _add_collectives(document: Document, found: Measurements) -> None:
         wrong = "wrong values" if any(one.wrong_values for one in trial.results) else None
         name = ", ".join(trial.settings.values()) or "NCCL's own"
         tried.append((name, *map(times.get, sizes), bus, trial.error or wrong))
-    columns = {"choice": ""} | {f"{_size(size)}, us": _RATE for size in sizes}
+    columns = {"choice": ""} | {f"{format_bytes(size)}, us": _RATE for size in sizes}
     columns |= {"bus GB/s": _RATE, "fault": ""}
     _add(document, Table("nccl", "All-reduce by NCCL's algorithm and protocol", columns, tried))
 
@@ -217,8 +228,3 @@ def _add(document: Document, table: Table) -> None:
 
 def _beside(rate: float, peak: float | None) -> tuple[float, float | None, float | None]:
     return rate, peak, rate / peak if peak else None
-
-
-def _size(count: int) -> str:
-    power = min((round(1.05 * count).bit_length() - 1) // 10, 3)
-    return f"{count / 1024**power:.3g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -8,6 +8,7 @@ from resnet_jax.gpu.cards import HPL_THRESHOLD
 from resnet_jax.hardware import health
 from resnet_jax.hardware.checks import Check, Status, product_is_right
 from resnet_jax.hardware.record import Load, Measurements
+from resnet_jax.text import format_bytes
 
 # Each rate of a `Load`, with the shares of its data sheet's below which it warns and fails.
 # Products on real data are held far below the data sheet by the power limit.
@@ -84,7 +85,7 @@ def _load(load: Load) -> Iterator[tuple[str, Status, str]]:
         yield "load", "not checked", "no product was finished"
     else:
         yield "load", "pass", f"all {load.products:,} products were right"
-    size = f"{load.pattern_bytes / 2**30:.3g} GiB"
+    size = format_bytes(load.pattern_bytes)
     if load.wrong_words:
         yield "memory pattern", "fail", f"{load.wrong_words:,} wrong words in {size}"
     elif load.pattern_bytes:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from input_pipeline.class_names import imagenet_classes, is_imagenet_list
 from resnet_jax.errors import InputError
+from resnet_jax.text import first_few
 from resnet_jax.weights.pretrained import PretrainedModel
 
 _LISTED = 8
@@ -41,7 +42,7 @@ def match_classes(
 
     found = {name: sorted(outputs(name)) for name in wanted}
     unknown = [repr(name) for name, indices in found.items() if not indices]
-    lines = [f"  The model does not know {_some(unknown)}."] * bool(unknown)
+    lines = [f"  The model does not know {first_few(unknown, _LISTED)}."] * bool(unknown)
     lines += [
         f"  {name!r} could be {' or '.join(trained.classes[index] for index in indices)}."
         for name, indices in found.items()
@@ -56,7 +57,7 @@ def match_classes(
         raise InputError(
             "The data has classes that cannot be matched to the model's:\n"
             + "\n".join(lines)
-            + f"\nIt knows {_some(examples)}. {advice}"
+            + f"\nIt knows {first_few(examples, _LISTED)}. {advice}"
         )
     return {name: indices[0] for name, indices in found.items()}
 
@@ -67,7 +68,7 @@ def number_classes(wanted: Sequence[str], trained: PretrainedModel) -> dict[str,
     if others := [repr(name) for name in wanted if _without_zeros(name) not in outputs]:
         raise InputError(
             f"--by-number needs classes from 0 to {len(outputs) - 1:,}, the model's outputs, but "
-            f"the data has {_some(others)}."
+            f"the data has {first_few(others, _LISTED)}."
         )
     return {name: outputs[_without_zeros(name)] for name in wanted}
 
@@ -78,9 +79,3 @@ def _without_zeros(name: str) -> str:
 
 def _key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED:,} more" * (
-        len(names) > _LISTED
-    )

@@ -14,9 +14,9 @@ from input_pipeline.errors import DataError
 from resnet_jax import cli
 from resnet_jax.errors import InputError
 from resnet_jax.inference.page import evaluation_document
-from resnet_jax.report.document import printable
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
+from resnet_jax.text import printable
 
 if TYPE_CHECKING:
     from input_pipeline.layouts.classes import Found

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from resnet_jax.profiling.runs import TrainingRun
-from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table, printable
+from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
+from resnet_jax.text import first_few, printable
 
 _MOST_SAMPLES = 1500
 # A figure's title, its unit, and its columns: the first drawn solid, the second dashed.
@@ -62,7 +63,7 @@ def runs_document(runs: list[TrainingRun]) -> Document:
 def _interruptions(run: TrainingRun) -> list[str]:
     if not (count := len(run.interruptions)):
         return []
-    steps = ", ".join(f"{step:,}" for step in run.interruptions[:20]) + "…" * (count > 20)
+    steps = first_few([f"{step:,}" for step in run.interruptions], 20)
     return [f"Started again {'once' if count == 1 else f'{count} times'}, from step {steps}."]
 
 

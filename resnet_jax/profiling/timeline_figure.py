@@ -8,7 +8,8 @@ from resnet_jax.profiling import idle, kinds
 from resnet_jax.profiling.devices import kernel_kinds
 from resnet_jax.profiling.intervals import union
 from resnet_jax.profiling.timeline import STEP, Events, Timeline
-from resnet_jax.report.document import COLOURS, Figure, Series, printable
+from resnet_jax.report.document import COLOURS, Figure, Series
+from resnet_jax.text import printable
 
 MOST_SPANS = 40_000
 _MOST_STREAMS = 12

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Literal
 
-from resnet_jax.text import printable as printable
+from resnet_jax.text import csv_text, printable
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f", "#332288")
 """Mostly Okabe and Ito's, which colour-blind readers can tell apart."""
@@ -24,6 +24,9 @@ class Table:
     def cells(self, row: Sequence[Any]) -> list[str]:
         pairs = zip(row, self.columns.values(), strict=True)
         return ["" if v is None else format(v, form) if form else printable(v) for v, form in pairs]
+
+    def as_csv(self) -> str:
+        return csv_text([self.columns, *self.rows], "\r\n")
 
     def without_empty_columns(self) -> "Table":
         used = [

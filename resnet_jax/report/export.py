@@ -8,8 +8,8 @@ import matplotlib
 import matplotlib.figure
 import numpy as np
 
-from resnet_jax.report.document import Document, Figure, printable
-from resnet_jax.report.spreadsheet import render_csv
+from resnet_jax.report.document import Document, Figure
+from resnet_jax.text import printable
 
 _STYLE: Any = {
     "text.parse_math": False,  # a name may hold dollar signs
@@ -24,7 +24,7 @@ _MARKS = {"line": "-", "dashes": "--", "points": "o", "crosses": "x"}
 
 def render_files(document: Document, figure_format: str) -> dict[str, bytes]:
     """By their names."""
-    files = {f"{table.key}.csv": render_csv(table).encode() for table in document.tables}
+    files = {f"{table.key}.csv": table.as_csv().encode() for table in document.tables}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for figure in document.figures:

@@ -2,7 +2,8 @@
 
 import re
 
-from resnet_jax.report.document import Document, Table, printable
+from resnet_jax.report.document import Document, Table
+from resnet_jax.text import printable
 
 # Markup, HTML and mathematics; and what a forum turns into a link, a mention or an emoji.
 _SPECIAL = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S\D)|(?<=www)\.", re.I)

@@ -6,7 +6,8 @@ import importlib.resources
 import jinja2
 import msgspec
 
-from resnet_jax.report.document import Document, printable
+from resnet_jax.report.document import Document
+from resnet_jax.text import printable
 
 _ROWS = 600
 """Of a table. The CSV export has them all."""

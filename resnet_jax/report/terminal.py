@@ -6,7 +6,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from resnet_jax.report.document import Document, printable
+from resnet_jax.report.document import Document
+from resnet_jax.text import printable
 
 ROWS = 12
 _NAME_LENGTH = 48

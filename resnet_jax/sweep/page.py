@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from resnet_jax.report.document import COLOURS, Document, Figure, Series, Table, printable
+from resnet_jax.report.document import COLOURS, Document, Figure, Series, Table
 from resnet_jax.sweep.records import Choice
 from resnet_jax.sweep.results import SweepResult
+from resnet_jax.text import printable
 
 _MOST_POINTS = 1000
 _FIGURES = {

@@ -1,7 +1,5 @@
 """A sweep's results, merged from all its parts: every member, and a ranking of the settings."""
 
-import csv
-import io
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,7 +11,7 @@ from resnet_jax.errors import InputError
 from resnet_jax.storage import checksums, paths
 from resnet_jax.sweep import records
 from resnet_jax.sweep.records import Choice, Score
-from resnet_jax.text import csv_cell, first_few
+from resnet_jax.text import csv_text, first_few
 
 _REPEATS = ("seed", "data.fold")
 
@@ -157,9 +155,3 @@ def _csv(result: SweepResult) -> str:
     for one in result.members:
         rows.append([one.member, *one.settings.values(), *(getattr(one, name) for name in names)])
     return csv_text(rows)
-
-
-def csv_text(rows: Any) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, row) for row in rows)
-    return text.getvalue()

@@ -10,6 +10,7 @@ import numpy as np
 
 from input_pipeline.errors import DataError
 from input_pipeline.text_tables import TextTable, read_text_table
+from resnet_jax.text import first_few
 
 ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".npz")
 MAX_CELLS = 100_000_000
@@ -116,7 +117,7 @@ def _npz(path: Path) -> Columns:
 
     def read(places: Sequence[int]) -> list[Column]:
         if len({len(columns[n]) for n in places}) > 1:
-            lengths = ", ".join(f"{names[n]} {len(columns[n]):,}" for n in places[:20])
+            lengths = first_few([f"{names[n]} {len(columns[n]):,}" for n in places], 20)
             raise DataError(f"{path} has columns of different lengths: {lengths}.")
         return [_as_column(columns[n]) for n in places]
 

@@ -13,10 +13,9 @@ from resnet_jax import cli
 from resnet_jax.errors import InputError
 from resnet_jax.inference.command import export_path
 from resnet_jax.storage import outputs, paths
-from resnet_jax.sweep.results import csv_text
 from resnet_jax.tabular.models import Predictions, export_member, predict_table
 from resnet_jax.tabular.tables import is_identifier_name
-from resnet_jax.text import printable
+from resnet_jax.text import counted, csv_text, printable
 
 _NEGATIVE = re.compile(r"-[1-9][0-9]{0,18}")
 
@@ -49,7 +48,7 @@ def run_predict(args: argparse.Namespace) -> int:
     rows = list(zip(*columns.values(), strict=True))
     who = f"the mean of {len(found.members):,} members"
     who = who if len(found.members) > 1 else f"member {found.members[0]}"
-    count = f"{len(rows):,} row" + "s" * (len(rows) != 1)
+    count = counted(len(rows), "row")
     if empty := columns["prediction"].count(None):
         log.warning(f"Empty rows keep their place, and have no prediction: {empty:,}.")
     log.info(f"{printable(found.target)} for {count}, by {who}" + ("." if out else ":"))

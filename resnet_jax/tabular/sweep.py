@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from resnet_jax.sweep.records import Score
 from resnet_jax.tabular.data import Rows, find_rows, is_constant
 from resnet_jax.tabular.epoch import Progress, Report, TableEpoch
 from resnet_jax.tabular.states import TableStates
-from resnet_jax.text import first_few, printable
+from resnet_jax.text import counted, first_few, format_bytes, format_duration, printable
 from resnet_jax.training.optimizer import stack
 
 _LINE_SECONDS = 5.0
@@ -77,8 +77,8 @@ def train_tables(
     if not left:
         log.info("This run is over; there is nothing to do. More --epochs extends it.")
     elif begun := [saved[number].score.epochs for number in runs if number in saved]:
-        among = f" among {len(begun):,} members" * (len(begun) > 1)
-        log.info(f"Continuing, with {sum(begun):,} epochs done{among}.")
+        among = f" among {len(begun):,} members" if len(begun) > 1 else ""
+        log.info(f"Continuing, with {counted(sum(begun), 'epoch')} done{among}.")
     for numbers in groups(left):
         group = {number: left[number] for number in numbers}
         try:
@@ -102,15 +102,16 @@ def _describe(runs: Iterable[Rows]) -> None:
             "Left out, as a total of other rows": [f"row {row}" for row in table.totals],
             "Constant, or so but for rounding": [table.columns[n] for n in constant],
         }
-        lines = [f"{what}: {_listed(names)}." for what, names in remarks.items() if names]
+        lines = [
+            f"{what}: {first_few(names, _NAMES_SHOWN)}." for what, names in remarks.items() if names
+        ]
         if lines or number < _TABLES_SHOWN:
             size = f"{run.config.data.path}: {len(table.values):,} rows."
-            for line in (f"{size} Target: {target}. Inputs: {_listed(inputs)}.", *lines):
+            for line in (
+                f"{size} Target: {target}. Inputs: {first_few(inputs, _NAMES_SHOWN)}.",
+                *lines,
+            ):
                 log.info(printable(line))
-
-
-def _listed(names: Sequence[str]) -> str:
-    return first_few(names, _NAMES_SHOWN, ", ")
 
 
 def groups(runs: dict[int, Rows]) -> list[list[int]]:
@@ -141,9 +142,10 @@ def _most_at_once(epoch: TableEpoch, config: Config) -> int:
     host = usable_memory_bytes() // 2
     room = (allocator.limit_bytes(config, epoch.mesh) or host) - epoch.pool.nbytes
     if room < epoch.bytes_per_run:
+        needed = format_bytes(epoch.bytes_per_run + epoch.pool.nbytes)
         raise InputError(
-            f"One member and the tables need {(epoch.bytes_per_run + epoch.pool.nbytes) >> 20:,} "
-            "MiB, which is more than there is. Lower --batch-size, or raise memory.limit_gib."
+            f"One member and the tables need {needed}, which is more than there is. "
+            "Lower --batch-size, or raise memory.limit_gib."
         )
     on_host = max(host // (64 * epoch.parameter_count), 1)
     return min(room // epoch.bytes_per_run * epoch.mesh.size, on_host)
@@ -176,9 +178,9 @@ def _train_group(
         if program is None:
             began = time.perf_counter()
             program = epoch.compile(one.progress, *one.given)
-            log.info(f"Compiled in {time.perf_counter() - began:.1f} s.")
-        title = f"chunk {start // size + 1}/{math.ceil(len(runs) / size)}, " * (size < len(runs))
-        one.train(program, stop, title)
+            log.info(f"Compiled in {format_duration(time.perf_counter() - began)}.")
+        title = f"chunk {start // size + 1}/{math.ceil(len(runs) / size)}, "
+        one.train(program, stop, title if size < len(runs) else "")
 
 
 class _Chunk:
@@ -252,8 +254,9 @@ class _Chunk:
         losses = (report.val_loss * self._units)[report.epoch > 0]
         rate = len(losses) * self._epoch.steps * self._runs[0].config.batch_size / seconds
         text = f"epoch {report.epoch.max()}: validation loss {losses.min():.4g}"
-        text += f" to {losses.max():.4g} in {len(losses):,} members" * (len(losses) > 1)
-        left = f", {epochs_left * seconds:,.0f} s left" * bool(report.goes_on.any())
+        if len(losses) > 1:
+            text += f" to {losses.max():.4g} in {len(losses):,} members"
+        left = f", {format_duration(epochs_left * seconds)} left" if report.goes_on.any() else ""
         return f"{text}, {rate:,.0f} rows/s{left}"
 
     def _save(self) -> None:

@@ -16,6 +16,7 @@ from input_pipeline.text_tables import name_key
 from resnet_jax.tabular.columns import ENDINGS, as_text, open_columns
 from resnet_jax.tabular.numbers import has_decimal_commas, numbers
 from resnet_jax.tabular.totals import TOTAL, Metrics, find_totals
+from resnet_jax.text import first_few
 
 LARGEST = 1e30
 """Differences of larger numbers could overflow float32."""
@@ -169,11 +170,8 @@ class _File:
                 f"{self._path} has {len(places)} columns named {wanted!r}. Rename all but one."
             )
         if not places:
-            listed = ", ".join(name[:40] for name in self.names[:20])
-            more = ", …" if len(self.names) > 20 else ""
-            raise DataError(
-                f"{self._path} has no column {wanted!r}. Its columns are: {listed}{more}."
-            )
+            listed = first_few([name[:40] for name in self.names], 20)
+            raise DataError(f"{self._path} has no column {wanted!r}. Its columns are: {listed}.")
         return places[0]
 
     def shown(self, place: int) -> str:

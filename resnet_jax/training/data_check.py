@@ -12,6 +12,7 @@ from input_pipeline.depth import describe_range
 from input_pipeline.index import Dataset, Problem, Split, Unused
 from input_pipeline.layouts.splits import SPLITS
 from input_pipeline.layouts.unused import in_words
+from resnet_jax.text import counted
 
 _SHOWN_OF_A_KIND = 20
 
@@ -75,7 +76,7 @@ def check_lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
     for kind, count in counts.items():
         if count > _SHOWN_OF_A_KIND and not all_problems:
             yield f"... and {count - _SHOWN_OF_A_KIND:,} more ({kind}); --json lists them all."
-    found = f"{len(problems):,} problem{'s' * (len(problems) != 1)}" if problems else "No problems"
+    found = counted(len(problems), "problem") if problems else "No problems"
     if unused:
         found += f"; unused files: {sum(one.files for one in unused):,}"
     yield f"{found}. " + ("Ready to train." if record["trainable"] else "Training would fail.")

@@ -13,6 +13,7 @@ from resnet_jax.config import Config, DataConfig, check, override
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.recipes import load_recipe
 from resnet_jax.storage import outputs
+from resnet_jax.text import format_bytes
 
 if TYPE_CHECKING:
     from input_pipeline.index import Dataset
@@ -157,7 +158,7 @@ def run_pack(args: argparse.Namespace) -> int:
         log.warning(message)
     if packed.unreadable:
         log.warning("Train on this set with --set data.skip_unreadable=true.")
-    log.info(f"Packed {packed.images:,} images into {out}: {packed.bytes / 1e6:,.1f} MB.")
+    log.info(f"Packed {packed.images:,} images into {out}: {format_bytes(packed.bytes)}.")
     if args.json:
         print(cli.to_json(packed))
     return 0

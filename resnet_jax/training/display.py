@@ -1,13 +1,13 @@
 """What a person sees of a run: a live bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
-import datetime
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from resnet_jax.console import PlainConsole
+from resnet_jax.text import format_duration
 from resnet_jax.training.history import Epoch
 
 LOG_LINE_SECONDS = 30.0
@@ -71,7 +71,7 @@ class Display:
             if done <= latest or now - shown < (_BAR_SECONDS if live else LOG_LINE_SECONDS):
                 return
             shown, latest, rate = now, done, (done - first) / (now - start)
-            left = datetime.timedelta(seconds=round((steps - done + later_steps) / rate))
+            left = format_duration((steps - done + later_steps) / rate)
             parts = [f"{done}/{steps}", f"{rate * batch_size:,.0f} images/s", f"{left} left"]
             text = "  ".join(parts + ([] if loss is None else [f"loss {loss:.3f}"]))
             if live:

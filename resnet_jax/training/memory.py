@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError
-from resnet_jax.gpu.allocator import GIB
 from resnet_jax.models.registry import count_blocks
 from resnet_jax.models.remat import Remat
 from resnet_jax.networks import NETWORKS
+from resnet_jax.text import format_bytes
 
 _RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
 _MOST_PARTS_ON_CPU = 16  # where each is compiled anew
@@ -150,4 +150,4 @@ def _batch_that_fits(
 def _amount(size: float) -> str:
     if not math.isfinite(size):
         return "too much even to compile"
-    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"
+    return format_bytes(size)

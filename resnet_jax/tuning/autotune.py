@@ -19,6 +19,7 @@ from resnet_jax.kernels.hopper import check, fusions
 from resnet_jax.kernels.hopper.fusions import Operands
 from resnet_jax.kernels.hopper.table import Attempt, PassTime, Table
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates
+from resnet_jax.text import one_line
 
 _REPEATS = 7
 _LAUNCH_MS = 0.002  # between two kernels of a step, so that more of them cost more
@@ -51,7 +52,7 @@ def race(shape: Shape, known: Table, multiprocessors: int, most: int, turn: Turn
         try:
             programs[tiles] = compile_kernel(shape, tiles, multiprocessors)
         except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as fault:
-            rejected.append((tiles, f"does not compile: {' '.join(str(fault).split())[:200]}"))
+            rejected.append((tiles, f"does not compile: {one_line(fault, 200)}"))
     like = shape.operands()
     results = jax.eval_shape(functools.partial(check.expected, shape), like)
     sample = check.sample.lower(shape).compile(_OFF_THE_CARD)

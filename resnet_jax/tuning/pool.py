@@ -21,6 +21,7 @@ from resnet_jax.errors import RunError
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.devices import is_out_of_memory
 from resnet_jax.kernels.hopper.table import Attempt
+from resnet_jax.text import one_line
 
 _LONGEST_TURN_SECONDS = {True: 30, False: 300}  # of one of our kernels, and of XLA with its tuning
 
@@ -49,7 +50,7 @@ class CardLock:
             yield
         except RuntimeError as error:
             ours = isinstance(error, jax.errors.JaxRuntimeError) and not is_out_of_memory(error)
-            cause = f"failed ({' '.join(str(error).split())[:300]})"
+            cause = f"failed ({one_line(error, 300)})"
             self.note.write_bytes(msgspec.json.encode((attempt if ours else None, cause)))
             os._exit(1)
         finally:

@@ -8,8 +8,9 @@ from markdown_it import MarkdownIt
 from resnet_jax.benchmark.compare import compare
 from resnet_jax.benchmark.compare_page import comparison_document
 from resnet_jax.errors import InputError
-from resnet_jax.report.document import Document, Point, Table, printable
+from resnet_jax.report.document import Document, Point, Table
 from resnet_jax.report.markdown import render_markdown
+from resnet_jax.text import printable
 from tests.training.small import ROOT
 
 RESULTS = ROOT / "docs" / "results"
