@@ -14,7 +14,7 @@ from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.gpu.sensors import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_usage
 from resnet_jax.profiling import remedies
-from resnet_jax.storage import checksums
+from resnet_jax.storage import store
 from resnet_jax.storage.paths import RUN_CONFIG, RUN_CONFIG_VERSION
 
 MAX_BYTES = 2**28
@@ -70,8 +70,8 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
     starts, usage = _system(folder / SYSTEM_LOG)
     verdict = _verdict(epochs[best_from:], given, usage)
     # The oldest format has no checksums, and a folder with a suffix is being written or deleted.
-    sealed = (path.parent for path in folder.glob(f"checkpoints/*/{checksums.SEAL}"))
-    damaged = checksums.damaged(checkpoint for checkpoint in sealed if not checkpoint.suffix)
+    verifiable = (path.parent for path in folder.glob(f"checkpoints/*/{store.MANIFEST}"))
+    damaged = store.damaged(checkpoint for checkpoint in verifiable if not checkpoint.suffix)
     return TrainingRun(
         name, str(folder), verdict, given, changes, epochs, starts[1:], usage, damaged
     )

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 PLAN, RESULTS, PARTS, MEMBERS = "sweep.json", "results.csv", "parts", "members"
 SCORES, ARRAYS, STRATEGIES = "scores.json", "arrays.safetensors", "strategies.json"
 STATES = "state-*[0-9]"
-"""In a part's folder: a sealed save of one chunk of members on tables."""
+"""In a part's folder: a checkpoint of one chunk of members on tables."""
 
 _Record = TypeVar("_Record")
 

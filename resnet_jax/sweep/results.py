@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax.errors import InputError
-from resnet_jax.storage import checksums, paths
+from resnet_jax.storage import paths, store
 from resnet_jax.sweep import records
 from resnet_jax.sweep.records import Choice, Score
 from resnet_jax.text import csv_text, first_few
@@ -73,7 +73,7 @@ class SweepResult:
 
 def read_whole_results(workdir: Path) -> SweepResult:
     """A sweep on tables keeps its scores in its saves, so a damaged one may hold any figure."""
-    if damaged := checksums.damaged(workdir.glob(f"{records.PARTS}/*/{records.STATES}")):
+    if damaged := store.damaged(workdir.glob(f"{records.PARTS}/*/{records.STATES}")):
         raise InputError(
             f"{first_few(damaged, 3, ' ')} No score is taken from a damaged save. Run the "
             "sweep's own command, which trains its members anew, or move the save away."

@@ -1,4 +1,4 @@
-"""Saves of members on tables. Each holds one chunk, and any later chunking can read it."""
+"""Checkpoints of members on tables. Each holds one chunk, and any later chunking can read it."""
 
 import contextlib
 import functools
@@ -13,12 +13,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from resnet_jax.cluster import slurm
-from resnet_jax.storage import checksums, paths
+from resnet_jax.storage import paths, store
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import records
 from resnet_jax.sweep.records import Saved, Score
-
-_SCRAP = ".partial"
+from resnet_jax.training.run_files import is_table_save
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class TableStates:
             if not (unchecked := (folders | set(part.glob(records.STATES))) - whole):
                 break
             for folder in unchecked:
-                if damage := checksums.damage(folder):
+                if damage := store.damage(folder):
                     _set_aside(workdir, folder, damage)
                 else:
                     whole.add(folder)
@@ -50,28 +49,23 @@ class TableStates:
         arrays = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)} | more
         stem = f"state-{scores[0].member}-{max(score.epochs for score in scores)}"
         final = paths.first_free(self._part, lambda n: f"{stem}-{n}")
-        self._remove_scraps()
-        (partial := final.with_suffix(_SCRAP)).mkdir()
+        store.remove_partials(self._part, is_table_save)
+        (partial := final.with_suffix(store.PARTIAL)).mkdir()
         try:
             save_file(arrays, partial / records.ARRAYS)
             (partial / records.SCORES).write_text(records.encode(records.Scores(scores)), "utf-8")
             shutil.copymode(partial / records.SCORES, partial / records.ARRAYS)  # it is private
-            checksums.seal_and_rename(partial, final)
+            store.commit(partial)
         except SafetensorError as error:
-            raise OSError(0, str(error), str(partial)) from None
+            raise OSError(0, store.cause(error), str(partial)) from None
         finally:
-            self._remove_scraps()
+            store.remove_partials(self._part, is_table_save)
         self.saved |= {score.member: Saved(score, final, row) for row, score in enumerate(scores)}
-        for folder in set(self._part.glob(records.STATES)) - {
-            s.folder for s in self.saved.values()
-        }:
-            folder.rename(folder.with_suffix(_SCRAP))
-        self._remove_scraps()
+        current = {saved.folder for saved in self.saved.values()}
+        for folder in set(self._part.glob(records.STATES)) - current:
+            folder.rename(folder.with_suffix(store.PARTIAL))
+        store.remove_partials(self._part, is_table_save)
         slurm.report_progress()
-
-    def _remove_scraps(self) -> None:
-        for folder in self._part.glob(f"*{_SCRAP}"):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _name(path: Any) -> str:
@@ -79,8 +73,6 @@ def _name(path: Any) -> str:
 
 
 def _set_aside(workdir: Path, folder: Path, damage: str) -> None:
-    (workdir / "damaged").mkdir(exist_ok=True)
-    place = paths.first_free(workdir / "damaged", lambda n: f"{folder.name}.{n}")
     with contextlib.suppress(FileNotFoundError):  # another part was quicker
-        folder.rename(place)
+        place = store.set_aside(folder, workdir)
         log.warning(f"A save is damaged: {damage}. It is now {place}. Its members start again.")

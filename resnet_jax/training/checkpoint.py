@@ -1,28 +1,20 @@
-"""A run's checkpoints, each a sealed Orbax checkpoint under `checkpoints/<step>/`."""
+"""A run's checkpoints, in `checkpoints/<step>/`: its state, and the record of how it got there."""
 
 import contextlib
 import dataclasses
 import json
-import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from resnet_jax.errors import InputError, RunError, refuse_newer
-from resnet_jax.storage import checksums, paths
-from resnet_jax.training import orbax_files, run_files
+from resnet_jax.storage import store
+from resnet_jax.training import checkpoint_manager
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.state import TrainState, from_stored, to_stored
 
 FORMAT_VERSION = 3
 FOLDER = "checkpoints"
-KEEP_LATEST = 2
-
-_UNVALIDATED = "-unvalidated"
-"""Marks a stop between an epoch's last step and its validation, whose save has the same step."""
-_NAME = re.compile(run_files.STEP)
-_SCRAP = ".partial"
 
 
 class DamagedError(Exception):
@@ -32,44 +24,27 @@ class DamagedError(Exception):
 class Checkpoints:
     """For one process alone, which holds the work folder's lock if it writes."""
 
-    def __init__(self, workdir: Path, write: Callable[..., None] = orbax_files.write) -> None:
-        self._workdir, self._folder, self._write = workdir, workdir / FOLDER, write
+    def __init__(
+        self, workdir: Path, write: Callable[..., None] = checkpoint_manager.write
+    ) -> None:
+        self._workdir, self._folder, self._write = workdir, workdir.absolute() / FOLDER, write
 
     def newest_first(self) -> list[Path]:
-        names = filter(None, (_NAME.fullmatch(path.name) for path in self._folder.glob("*")))
-        ordered = sorted(names, key=lambda name: (int(name[1]), not name[2]), reverse=True)
-        return list(filter(run_files.is_checkpoint, (self._folder / name[0] for name in ordered)))
+        return list(checkpoint_manager.checkpoints_in(self._folder).values())[::-1]
 
     def save(self, state: TrainState, record: RunRecord) -> bool:
         """Save NumPy trees, then drop what is no longer needed. False if there was nothing new."""
-        unvalidated = state.step == (len(record.history) + 1) * record.steps_per_epoch
-        final = (
-            self._folder / f"{state.step + record.step_offset}{_UNVALIDATED * bool(unvalidated)}"
-        )
-        if final.name == "0" or final.exists():
+        name = str(state.step + record.step_offset)
+        if state.step == (len(record.history) + 1) * record.steps_per_epoch:
+            name += checkpoint_manager.UNVALIDATED
+        if name == "0" or (self._folder / name).exists():
             return False
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
-        partial = final.with_suffix(_SCRAP)
-        try:
-            self._folder.mkdir(exist_ok=True)
-            self._sweep()
-            self._write(partial, to_stored(state), fields)
-            checksums.seal_and_rename(partial, final)
-        except OSError as error:
-            self._sweep()  # what Orbax's other writers add after this goes with the next save
-            raise RunError(
-                f"Cannot save to {self._folder}: {_cause(error)}. The checkpoint before this one "
-                "is whole. Make room, or check the quota, and run the same command again."
-            ) from None
-        self.prune(record)
+        self._write(self._folder / name, to_stored(state), fields, _best_step(record))
         return True
 
     def prune(self, record: RunRecord) -> None:
-        best = str(record.best.step) if record.best else None
-        for folder in self.newest_first()[KEEP_LATEST:]:
-            if folder.name != best and not checksums.has_additions(folder):
-                folder.rename(folder.with_suffix(_SCRAP))  # half of it must not pass for a whole
-        self._sweep()
+        checkpoint_manager.prune(self._folder, _best_step(record))
 
     def read_record(self, folder: Path) -> RunRecord:
         """Raises `DamagedError` if any file of the checkpoint is not as it was written."""
@@ -86,28 +61,26 @@ class Checkpoints:
         """The state, as NumPy trees of the structure and shapes of `like`."""
         version, _ = self._read(folder, verify=False)
         try:
-            stored = orbax_files.read(folder)
+            stored = checkpoint_manager.read(folder.absolute())
         except Exception as error:  # Orbax has no type of its own for unreadable files
             if version == 1:
-                raise DamagedError(_cause(error)) from None
+                raise DamagedError(store.cause(error)) from None
             raise RunError(
-                f"{folder} is whole, but Orbax cannot read it: {_cause(error)}"
+                f"{folder} is whole, but Orbax cannot read it: {store.cause(error)}"
             ) from None
         return from_stored(stored, like, version)
 
     def set_aside(self, folder: Path) -> Path:
-        (damaged := self._workdir / "damaged").mkdir(exist_ok=True)
-        place = paths.first_free(damaged, lambda n: f"{folder.name}.{n}" if n else folder.name)
-        return folder.rename(place)
+        return store.set_aside(folder, self._workdir)
 
     def _read(self, folder: Path, *, verify: bool) -> tuple[int, dict[str, Any]]:
         """The format version and the record's fields."""
-        sealed = (folder / checksums.SEAL).exists()
+        has_manifest = (folder / store.MANIFEST).exists()
         try:
             fields = json.loads((folder / "run" / "metadata").read_bytes())
             version = fields.pop("format_version")
             refuse_newer(folder, version, FORMAT_VERSION)
-            if verify and (sealed or version > 1) and (damage := checksums.damage(folder)):
+            if verify and (has_manifest or version > 1) and (damage := store.damage(folder)):
                 raise DamagedError(damage)
             RunRecord.from_json(fields)
         except (FileNotFoundError, NotADirectoryError):
@@ -118,13 +91,6 @@ class Checkpoints:
             raise InputError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
         return version, fields
 
-    def _sweep(self) -> None:
-        for path in self._folder.glob(f"*{_SCRAP}*"):
-            if re.fullmatch(run_files.SCRAP, path.name) and run_files.is_scrap(path):
-                shutil.rmtree(path, ignore_errors=True)
 
-
-def _cause(error: Exception) -> str:
-    text = getattr(error, "strerror", None) or str(error)
-    known = re.search("No space left on device|Disk quota exceeded|File too large", text)
-    return known[0] if known else text.partition("\n")[0][:200] or type(error).__name__
+def _best_step(record: RunRecord) -> int | None:
+    return record.best.step if record.best else None

@@ -14,7 +14,7 @@ from typing import Any
 
 from resnet_jax.errors import InputError
 from resnet_jax.networks import takes_tables
-from resnet_jax.storage import checksums, paths
+from resnet_jax.storage import paths, store
 from resnet_jax.storage.outputs import Recogniser
 
 IMAGE_RUN, TABLE_RUN = "a run on images", "a run on a table"
@@ -97,24 +97,25 @@ def _is_results(path: Path) -> bool:
 
 def is_checkpoint(path: Path) -> bool:
     """However damaged. A purge of scratch space deletes the files, and leaves the folders."""
-    if (path / "run" / "metadata").is_file() or (path / checksums.SEAL).is_file():
+    if (path / "run" / "metadata").is_file() or (path / store.MANIFEST).is_file():
         return True
     return _holds_only(path, _IN_A_CHECKPOINT) and not any(map(Path.is_file, path.rglob("*")))
 
 
-def is_scrap(path: Path) -> bool:
+def is_partial(path: Path) -> bool:
     """What is left of a checkpoint that was being written or deleted."""
     is_orbaxs = path.is_dir() and ".partial.orbax-checkpoint-tmp" in path.name
-    return is_orbaxs or _holds_only(path, _IN_A_CHECKPOINT) or is_checkpoint(path)
+    is_named = bool(re.fullmatch(_PARTIAL, path.name))
+    return is_named and (is_orbaxs or _holds_only(path, _IN_A_CHECKPOINT) or is_checkpoint(path))
 
 
-def _is_table_save(path: Path) -> bool:
+def is_table_save(path: Path) -> bool:
     return _holds_only(path, _IN_A_TABLE_SAVE)
 
 
 def _is_trace(path: Path) -> bool:
-    facts = path / "profile.json"
-    return _is_profile(facts) if facts.exists() else _holds_only(path, re.compile("plugins"))
+    metadata = path / "profile.json"
+    return _is_profile(metadata) if metadata.exists() else _holds_only(path, re.compile("plugins"))
 
 
 def _holds_only(folder: Path, names: re.Pattern[str]) -> bool:
@@ -131,8 +132,8 @@ def _names(folder: Path) -> list[str]:
 # What makes a folder a run comes last, and so is moved last.
 Layout = dict[str, "Recogniser | Layout"]
 STEP = r"([0-9]+)(-unvalidated)?"
-SCRAP = rf"{STEP}\.partial(\.orbax-checkpoint-tmp.*)?"
-_CHECKPOINTS: Layout = {SCRAP: is_scrap, STEP: is_checkpoint}
+_PARTIAL = rf"{STEP}\.partial(\.orbax-checkpoint-tmp.*)?"
+_CHECKPOINTS: Layout = {_PARTIAL: is_partial, STEP: is_checkpoint}
 _LOGS: Layout = {
     r"training_log\.csv": is_training_log,
     "tensorboard": {r"events\..*": is_events},
@@ -147,11 +148,11 @@ _OF_A_RUN: Layout = {
     "checkpoints": _CHECKPOINTS,
 }
 _OF_A_PART: Layout = {
-    r"state-.*\d|.*\.partial": _is_table_save,
+    r"state-.*\d|.*\.partial": is_table_save,
     r"strategies\.json": _record(b'{"choices":', "choices"),
 }
 _OF_A_SWEEP: Layout = {
-    "damaged": {r"state-.*": _is_table_save},
+    "damaged": {r"state-.*": is_table_save},
     r"results\.csv": _is_results,
     "members": {r"\d+": {r"scores\.json": _record(b'{"scores":', "scores"), **_OF_A_RUN}},
     "parts": {r"\d+-of-\d+": _OF_A_PART},

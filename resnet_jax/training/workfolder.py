@@ -16,7 +16,7 @@ from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, as_dict
 from resnet_jax.storage import paths
 from resnet_jax.storage.lock import FolderLock
-from resnet_jax.training import checkpoint, logs, orbax_files, run_files
+from resnet_jax.training import checkpoint, checkpoint_manager, logs, run_files
 from resnet_jax.training.divergence import require_finite
 from resnet_jax.training.record import MEMORY_PLAN, RunRecord
 from resnet_jax.training.state import TrainState
@@ -71,7 +71,7 @@ class WorkFolder(Keeper):
             undo.callback(self._stop.before_quitting.remove, self._lock.release)
             undo.enter_context(self._lock)
             if jax.default_backend() != "cpu":
-                writer = undo.enter_context(orbax_files.WriterProcess())
+                writer = undo.enter_context(checkpoint_manager.WriterProcess())
                 self._checkpoints = checkpoint.Checkpoints(self.path, writer)
             undo.enter_context(self._thread)
             self._undo = undo.pop_all()

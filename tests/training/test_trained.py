@@ -1,7 +1,7 @@
 import pytest
 
 from resnet_jax.errors import InputError
-from resnet_jax.storage import checksums
+from resnet_jax.storage import store
 from resnet_jax.training import trained
 
 
@@ -14,7 +14,7 @@ def test_each_checkpoint_that_is_read_is_verified_once(finished, monkeypatch):
         verified.append(int(folder.name))
         return "a file has changed" if folder.name == str(second.step) else None
 
-    monkeypatch.setattr(checksums, "damage", damage)
+    monkeypatch.setattr(store, "damage", damage)
     trained.load_pretrained(result.workdir, latest=True)
     assert verified == [newest.step]
     monkeypatch.setattr(trained, "best_epoch", lambda history: second)
