@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,20 +16,27 @@ from input_pipeline.randomness import Stream, uniform
 from input_pipeline.text_tables import name_key
 from resnet_jax.tabular.columns import ENDINGS, as_text, open_columns
 from resnet_jax.tabular.numbers import has_decimal_commas, numbers
-from resnet_jax.tabular.totals import TOTAL, Metrics, find_totals
+from resnet_jax.tabular.totals import TOTAL, Totals, find_totals
 from resnet_jax.text import first_few
 
 LARGEST = 1e30
 """Differences of larger numbers could overflow float32."""
 
 _PANDAS_INDEX = "__index_level_"
-_IDENTIFIER = re.compile(r"#?|id|index|idx|unnamed \d+|index level \d+")
+_DIGIT = re.compile(r"\d")
+_IDENTIFIER = re.compile(r"#?|id|index|idx|index col|unnamed( \d+)+|index level \d+")
 _IDENTIFIER_IF_WHOLE = re.compile(
-    r"(.+ )?(id|idx|uid|uuid|guid|identifier)|id .+|key|name|serial|obs|level 0|no|nr|"
-    r"(row|record|sample|case|serial|sr|sl|s|obs|user|customer) ?(id|index|no|nr|num|number)|"
+    r"(.+ )?(idx|identifier)|.*id|id( .+|\d+)|key|pk|name|serial|obs|level 0|no|nr|"
+    r"(row|record|sample|case|serial|sr|sl|s|obs|user|customer) ?(index|no|nr|num|number)|"
     r"row ?(names?)?"
 )
 """A measurement may have such a name too, as nitric oxide has."""
+_WORD_IN_ID = re.compile(
+    r"(.+ )?(.*(acid|lipid|oid|fluid|liquid|solid|paid|valid)|humid|arid|rapid|hybrid|grid|"
+    r"covid|aid|bid|mid|kid)"
+)
+_COUNTER = re.compile(r"X(\.\d+)?|\.\.\.\d+")
+"""What R calls a column that had no name. `X` is an identifier only if it counts the rows."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,8 @@ def read_table(
         first, identifiers = [file.place(name) for name in inputs], []
         if not inputs:
             identifiers = [] if whole else [n for n in file.identifiers() if n not in last]
+            if len({*last, *identifiers}) == len(file.names):  # then `X` is what is varied
+                identifiers = [n for n in identifiers if not _COUNTER.fullmatch(file.names[n])]
             first = file.other_columns({*last, *identifiers})
         if not first or set(first) & set(last):
             why = ""
@@ -85,13 +95,12 @@ def read_table(
                 why = f" {name} names the rows, and is an input only if data.inputs lists it."
             raise DataError(f"{path} needs at least one input, and {target!r} cannot be one.{why}")
         values, lines = file.numbers(places := first + last)
-        totals = Metrics([]) if whole else find_totals(values, file.texts(len(values)))
+        totals = Totals([])
+        if not whole:
+            totals = find_totals(values, file.texts(len(values)), file.without_id(len(values)))
         if totals.doubtful:
-            row, label = totals.doubtful
-            raise DataError(
-                f"{path}, row {lines[row]}, is labelled {label!r}, but is neither the sum nor the "
-                "mean of the others. Remove the row, or if it is an example, change its label."
-            )
+            row, why = totals.doubtful
+            raise DataError(f"{path}, row {lines[row]}, {why}")
         file.require_finite(places, values, lines, totals.rows)
     return Table(
         tuple(file.names[n] for n in places),
@@ -134,7 +143,9 @@ def generated_table(rows: int = 22_222) -> Table:
 
 def is_identifier_name(name: str) -> bool:
     words = _words(name)
-    return bool(_IDENTIFIER.fullmatch(words) or _IDENTIFIER_IF_WHOLE.fullmatch(words))
+    if _IDENTIFIER.fullmatch(words) or _COUNTER.fullmatch(name):
+        return True
+    return bool(_IDENTIFIER_IF_WHOLE.fullmatch(words)) and not _WORD_IN_ID.fullmatch(words)
 
 
 def _words(name: str) -> str:
@@ -196,9 +207,18 @@ class _File:
             if is_identifier_name(name):
                 cells = as_text(*self.read([place]))
                 is_measured = not _IDENTIFIER.fullmatch(_words(name)) and _has_fractions(cells)
+                if _COUNTER.fullmatch(name) and name.startswith("X"):
+                    is_measured = not _counts_from_one(cells)
                 if not is_measured and (may_repeat or _all_differ(cells)):
                     found.append(place)
         return found
+
+    def without_id(self, rows: int) -> dict[int, str]:
+        """The rows with a word or a blank where the others have a number, or a blank at an end."""
+        columns = (as_text(*self.read([place])) for place in self.identifiers())
+        ids = [cells for cells in columns if len(cells) == rows]
+        lacking = {row: cell for cells in ids for row, cell in _lacking(cells).items()}
+        return {n: cell for n, cell in lacking.items() if not any(c[n].isdecimal() for c in ids)}
 
     def texts(self, rows: int) -> Iterator[list[str]]:
         columns = (as_text(*self.read([place])) for place in self._columns.with_text)
@@ -251,3 +271,17 @@ def _all_differ(cells: list[str]) -> bool:
     """A total has no identifier, or one that says what it is."""
     own = [cell for cell in cells if cell and not TOTAL.search(cell)]
     return len(set(own)) == len(own) > len(cells) / 2
+
+
+def _counts_from_one(cells: list[str]) -> bool:
+    found = numbers(cells)
+    found = found[~np.isnan(found)]
+    return np.array_equal(found, np.arange(len(found)) + 1)
+
+
+def _lacking(cells: list[str]) -> dict[int, str]:
+    words = {row: cell for row, cell in enumerate(cells) if not _DIGIT.search(cell)}
+    if 2 * sum(map(str.isdecimal, cells)) > len(cells):
+        return words
+    orders = (range(len(cells)), reversed(range(len(cells))))
+    return {row: "" for rows in orders for row in itertools.takewhile(lambda n: not cells[n], rows)}

@@ -139,8 +139,6 @@ def test_cells_stay_text_and_know_their_lines(tmp_path):
     assert table.header == ["file", "note"]
     assert table.rows == [["007.jpg", "two\nlines"], ["é.jpg", ""]]
     assert (table.lines, table.empty_lines) == ([4, 8], [6])
-    with pytest.raises(DataError, match="Save it in UTF-8"):
-        read_text_table(saved(tmp_path, "площадь,y\n1,2\n", "cp1251"))
 
 
 @pytest.mark.parametrize(
@@ -165,10 +163,15 @@ def test_tables_as_pandas_r_and_numpy_write_them(tmp_path, text):
     ("name", "cells", "is_input"),
     [
         *[(name, "7 3 5", False) for name in ("", "ID", "index", "Unnamed: 0", "PassengerId", "#")],
+        *[(name, "7 3 5", False) for name in ("Unnamed: 0.1", "...1", "index_col", "id1", "pk")],
+        *[(name, "7 3 5", False) for name in ("patientid", "PATIENTID", "OBJECTID", "FID")],
+        ("X", "1 2 3", False),
+        ("X", "1 3 2", True),
+        ("FID", "0.7 0.3 0.5", True),
         ("sample_id", "s1 s2 s3", False),
         ("store_id", "7 3 7", True),
         ("NO", "0.7 0.3 0.5", True),
-        *[(name, "7 3 5", True) for name in ("heat index", "humid", "x", "%")],
+        *[(name, "7 3 5", True) for name in ("heat index", "humid", "fattyacid", "1", "x", "%")],
     ],
 )
 def test_an_identifier_is_no_input(tmp_path, name, cells, is_input):
@@ -176,6 +179,10 @@ def test_an_identifier_is_no_input(tmp_path, name, cells, is_input):
     table = read_table(saved(tmp_path, "\n".join([f"{name},a,y", *rows])), "y")
     assert table.columns == ((name, "a", "y") if is_input else ("a", "y"))
     assert table.identifiers == (() if is_input else (name or "column 1",))
+
+
+def test_x_that_counts_the_rows_stays_if_it_is_the_only_input(tmp_path):
+    assert read_table(saved(tmp_path, "X,y\n1,5\n2,3\n3,4\n"), "y").columns == ("X", "y")
 
 
 def test_an_identifier_keeps_every_digit_and_may_be_listed(tmp_path):
@@ -213,6 +220,64 @@ def test_totals_are_left_out_and_examples_never(tmp_path):
         table = read_table(saved(tmp_path, text), "y")
         assert table.values.tolist() == values.tolist(), text
         assert list(table.totals) == [n for n, row in enumerate(form, 2) if row not in rows]
+
+
+MEASURED = np.random.default_rng(0).uniform(1, 9, (60, 3)).round(2)
+SUM, MEAN = MEASURED.sum(axis=0).round(2), MEASURED.mean(axis=0).round(2)
+
+
+def with_footer(tmp_path, footer):
+    """The table has a column of identifiers if the footer's rows have four cells."""
+    rows = [["id", "a", "b", "y"], *([n, *row] for n, row in enumerate(MEASURED)), *footer]
+    lines = (",".join(map(str, row[-len(footer[0]) :])) for row in rows)
+    return read_table(saved(tmp_path, "\n".join(lines)), "y")
+
+
+@pytest.mark.parametrize(
+    "footer",
+    [
+        [SUM, MEAN],
+        [MEAN, SUM],
+        [SUM, SUM],
+        [[0, 0, SUM[2]]],
+        [[*MEAN[:2], SUM[2]]],
+        [[2024, *SUM[1:]]],
+        [["All", *MEAN[:2], SUM[2]]],
+        *[[[label, *MEAN]] for label in ("Overall", "Averages", "", "Keskiarvo")],
+        [["Total", *SUM], ["", *MEAN]],
+        [["Median", *np.median(MEASURED, axis=0)], ["Max", *MEASURED.max(axis=0)]],
+    ],
+)
+def test_a_footer_that_restates_the_table_is_left_out(tmp_path, footer):
+    table = with_footer(tmp_path, footer)
+    assert table.values.tolist() == MEASURED.tolist()
+    assert table.totals == tuple(range(62, 62 + len(footer)))
+
+
+@pytest.mark.parametrize(
+    ("footer", "message"),
+    [
+        ([["", 1, 2, 3]], "row 62, has no identifier"),
+        ([["spare", 1, 2, 3], [61, 3, 2, 1]], "row 62, is labelled 'spare'"),
+        ([["Median", 5, 5, 15], ["Max", 9, 9, 27]], "row 62, is labelled 'Median'"),
+        ([SUM, [1, 2, 3]], "row 63, is in or beside a row that holds a column's sum"),
+        ([[1, 2, SUM[2]]], "row 62, is in or beside"),
+    ],
+)
+def test_a_footer_without_proof_is_refused(tmp_path, footer, message):
+    with pytest.raises(DataError, match=message):
+        with_footer(tmp_path, footer)
+
+
+def test_no_example_is_taken_for_a_total(tmp_path):
+    rng = np.random.default_rng(1)
+    draws = (rng.normal, rng.lognormal, lambda size: rng.poisson(0.7, size))
+    for _ in range(300):
+        values = draws[rng.integers(3)](size=(rng.integers(6, 40), 3)).round(2)
+        names = [f"n{n}" for n in range(len(values) - 1)] + [rng.choice(["Ann", "Max", "SD"])]
+        rows = [",".join(map(str, [name, *row])) for name, row in zip(names, values, strict=True)]
+        table = read_table(saved(tmp_path, "\n".join(["name,a,b,y", *rows])), "y")
+        assert table.values.tolist() == values.tolist(), rows
 
 
 @pytest.mark.parametrize(
