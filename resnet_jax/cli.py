@@ -6,7 +6,6 @@ Messages go to standard error. Standard output holds a command's result and noth
 import argparse
 import contextlib
 import dataclasses
-import difflib
 import importlib.metadata
 import json
 import logging
@@ -30,7 +29,7 @@ from resnet_jax.report import recognise
 from resnet_jax.report.document import Document
 from resnet_jax.report.terminal import print_document
 from resnet_jax.storage import outputs
-from resnet_jax.text import printable
+from resnet_jax.text import did_you_mean, printable
 
 _FLAGS = {
     "--data": ("data.path", "DIR", "the data set's folder"),
@@ -56,7 +55,7 @@ class Parser(argparse.ArgumentParser):
         """Each command refuses its own strays. argparse would answer with the program's usage."""
         found, strays = super().parse_known_args(args, namespace)
         if strays:
-            raise InputError(f"Unknown argument {' '.join(strays)}. {self._advice(strays[0])}")
+            raise InputError(f"Unknown argument {' '.join(strays)}.{self._advice(strays[0])}")
         return found, strays
 
     def error(self, message: str) -> NoReturn:
@@ -67,23 +66,28 @@ class Parser(argparse.ArgumentParser):
     def _is_command(self) -> bool:
         return self.get_default("run") is not None
 
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.nargs == argparse.PARSER and value not in (commands := action.choices or ()):
+            advice = did_you_mean(value, commands) or f" Give one of {', '.join(commands)}."
+            raise InputError(f"{self.prog} has no command {value!r}.{advice}")
+        super()._check_value(action, value)
+
     def _advice(self, stray: str) -> str:
         if not self._is_command:
-            return "Flags go after the command."
-        flags, word = self._option_string_actions, stray.partition("=")[0]
-        is_flag = word.startswith("-")
-        if is_flag and (dashed := "--" + word.lstrip("-").replace("_", "-")) in flags:
-            return f"Did you mean {dashed}?"
-        if "--set" in flags:
-            if not is_flag and "=" in stray:
-                return f"Each setting takes a --set of its own: --set {stray}"
-            name = word.lstrip("-").replace("-", "_")
-            keys = [key for key in settings(Config()) if f".{key}".endswith(f".{name}")]
-            if is_flag and len(keys) == 1:
-                return f"Did you mean --set {keys[0]}=VALUE?"
-        if is_flag and (near := difflib.get_close_matches(word, flags, n=1, cutoff=0.75)):
-            return f"Did you mean {near[0]}?"
-        return f"See {self.prog} --help."
+            return " Flags go after the command."
+        flags, see_help = self._option_string_actions, f" See {self.prog} --help."
+        if not stray.startswith("-"):
+            is_setting = "--set" in flags and "=" in stray
+            return (
+                f" Each setting takes a --set of its own: --set {stray}" if is_setting else see_help
+            )
+        name = stray.partition("=")[0].lstrip("-").replace("_", "-")
+        keys = [
+            key for key in settings(Config()) if f".{key}".endswith(f".{name.replace('-', '_')}")
+        ]
+        if len(keys) == 1 and "--set" in flags and f"--{name}" not in flags:
+            return f" Did you mean --set {keys[0]}=VALUE?"
+        return did_you_mean(name, flags) or see_help
 
 
 def version() -> str:
@@ -177,7 +181,7 @@ def read_config(args: argparse.Namespace) -> Config:
     """The recipe with the flags applied. It runs once, however often this is called."""
     if args.loaded_config:
         return args.loaded_config
-    config = override(load_recipe(args.config), changes(args))
+    config = override(Config() if args.config is None else load_recipe(args.config), changes(args))
     check(config)
     if takes_tables(config.model.name) and not args.tables:
         raise InputError("This command is for images. mlp works with train, sweep and profile.")
@@ -324,7 +328,7 @@ def write_file(path: Path, text: str, what: str) -> None:
 
 
 def publish(document: Document, args: argparse.Namespace, *, whole: bool = False) -> None:
-    """Follows `check`. No file is written unless all may be."""
+    """Follows `check_documents`. No file is written unless all may be."""
     print_document(document, console(stderr=args.json), whole=whole)
     if args.export:
         from resnet_jax.report.export import render_files

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from resnet_jax.errors import InputError
 from resnet_jax.networks import CUSTOM, NETWORKS, Name, is_resnet, takes_tables
-from resnet_jax.setting_types import has_type, parse, wrong_type
+from resnet_jax.setting_types import has_type, in_words, parse, wrong_type
 
 DEMO_DATA = "generated:shapes"
 """The value of `data.path` that stands for the generated demo set."""
@@ -267,6 +267,19 @@ def public_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in settings(config).items() if key not in private}
 
 
+def accepted_values() -> dict[str, str]:
+    """What each setting accepts, in words."""
+    return {
+        key: in_words(spec.type)
+        + (f", {_in_range(*spec.metadata['range'])}" if "range" in spec.metadata else "")
+        for key, spec, _ in _leaves(Config())
+    }
+
+
+def _in_range(low: float, high: float) -> str:
+    return f"{low} or more" if high == math.inf else f"between {low:,} and {high:,}"
+
+
 def check(config: Config) -> None:
     """Raise `InputError` for the first setting of the wrong type or out of range."""
     for key, spec, value in _leaves(config):
@@ -274,8 +287,7 @@ def check(config: Config) -> None:
             raise InputError(wrong_type(key, spec.type, value))
         low, high = spec.metadata.get("range", (None, None))
         if low is not None and value is not None and not low <= value <= high:
-            allowed = f"{low} or more" if high == math.inf else f"between {low:,} and {high:,}"
-            raise InputError(f"{key} is {value}, but must be {allowed}.")
+            raise InputError(f"{key} is {value}, but must be {_in_range(low, high)}.")
         if value == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
     data = config.data

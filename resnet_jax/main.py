@@ -20,11 +20,10 @@ from resnet_jax.errors import Error, Interrupted
 
 _COMMANDS = {
     "training.command": ("train",),
-    "sweep.command": ("sweep",),
+    "sweep.command": ("sweep", "report"),
     "inference.command": ("evaluate", "predict", "export"),
     "training.data_command": ("data",),
     "profiling.command": ("profile", "analyze"),
-    "sweep.report_command": ("report",),
     "benchmark.command": ("bench",),
     "benchmark.compare_command": ("compare",),
     "tuning.command": ("tune",),

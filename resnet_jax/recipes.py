@@ -11,6 +11,7 @@ from typing import Any
 
 from resnet_jax.config import Config, check, override, settings, unknown_key_message
 from resnet_jax.errors import InputError
+from resnet_jax.text import did_you_mean
 
 
 def recipe_folder() -> Path:
@@ -66,10 +67,13 @@ def _find(path: Path) -> Path:
     if path.is_file():
         return path
     # `configs/tiny.py`, as the docs write it, also works away from a checkout.
-    if path.parent in (Path(), Path("configs")) and path.name.removesuffix(".py") in recipe_names():
+    by_name = path.parent in (Path(), Path("configs"))
+    if by_name and path.name.removesuffix(".py") in recipe_names():
         return recipe_folder() / f"{path.stem}.py"
+    near = did_you_mean(path.stem, recipe_names()) if by_name else ""
     raise InputError(
-        f"There is no recipe {path}. Give a Python file, or one of {', '.join(recipe_names())}."
+        f"There is no recipe {path}.{near} "
+        f"Give a Python file, or one of {', '.join(recipe_names())}."
     )
 
 

@@ -46,7 +46,10 @@ def parse(key: str, annotation: Any, text: str) -> Any:
 
 
 def wrong_type(key: str, annotation: Any, value: Any) -> str:
+    return f"{key} is {value!r}, but must be {in_words(annotation)}."
+
+
+def in_words(annotation: Any) -> str:
     kind, _ = _without_none(annotation)
     names = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
-    wanted = names.get(kind) or "one of " + ", ".join(typing.get_args(kind))
-    return f"{key} is {value!r}, but must be {wanted}."
+    return names.get(kind) or "one of " + ", ".join(typing.get_args(kind))

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import difflib
 import io
 import re
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,14 @@ def format_bytes(size: float) -> str:
 def format_duration(seconds: float) -> str:
     """`4.2 s`, or from a minute on `0:01:05`."""
     return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence with a space before it, if one of `choices` is a near miss. Otherwise nothing."""
+    # Two dashes in common would make any two short flags look alike.
+    bare = {choice.lstrip("-"): choice for choice in choices}
+    near = difflib.get_close_matches(word.lstrip("-").lower(), bare, n=1, cutoff=0.75)
+    return f" Did you mean {bare[near[0]]}?" if near else ""
 
 
 def one_line(text: object, most: int) -> str:

@@ -16,7 +16,13 @@ ROOT = Path(__file__).parents[1]
     ("command", "message"),
     [
         ("train", "required: --config"),
-        ("trian", "invalid choice: 'trian'"),
+        ("trian", "no command 'trian'. Did you mean train?"),
+        ("fit", "no command 'fit'. Give one of train, sweep,"),
+        ("data chek", "resnet-jax data has no command 'chek'. Did you mean check?"),
+        ("train --config tinny", "Did you mean tiny?"),
+        ("train --config resnet", "no recipe resnet. Give a Python file"),
+        ("train --config demo --test", "--test. See resnet-jax train --help."),
+        ("train --config demo --log", "--log. See resnet-jax train --help."),
         ("bench --quiet train --config demo", "Flags go after the command."),
         ("train --config demo --batch_size 8", "Did you mean --batch-size?"),
         ("train --config demo --epoch=8", "Did you mean --epochs?"),
@@ -52,6 +58,16 @@ def test_no_command_lists_them(cli):
     status, out, err = cli()
     assert (status, out) == (2, "")
     assert "Train a model." in err
+
+
+def test_train_lists_the_settings_with_or_without_a_recipe(cli):
+    assert "--list-settings" in cli("train", "--help")[1]
+    lines = [" ".join(line.split()) for line in cli("train", "--list-settings")[1].splitlines()]
+    assert "epochs 90 a whole number, between 1 and 100,000" in lines
+    assert "precision tf32 one of tf32, bf16, fp16, fp32" in lines
+    listed = json.loads(cli("train", "--config=mlp", "--list-settings", "--lr=2", "--json")[1])
+    assert listed["model.name"]["value"] == "mlp"
+    assert listed["optimizer.lr"] == {"value": 2, "accepts": "a finite number, 0 or more"}
 
 
 def test_version(cli):

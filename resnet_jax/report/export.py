@@ -48,7 +48,9 @@ def _draw(figure: Figure) -> matplotlib.figure.Figure:
         elif series.style == "spans":
             handle = axes.hlines(y, x, series.x_end, series.colour, linewidth=9)
         else:
-            mark = _MARKS[series.style] + "o" * (len(x) == 1 and series.style in ("line", "dashes"))
+            mark = _MARKS[series.style]
+            if len(x) == 1 and series.style in ("line", "dashes"):
+                mark += "o"
             (handle,) = axes.plot(x, y, mark, color=series.colour, markersize=4)
         handles.append(handle)
     if figure.rows:

@@ -1,4 +1,4 @@
-"""`resnet-jax sweep`."""
+"""`resnet-jax sweep`, and `resnet-jax report`, which puts runs and sweeps side by side."""
 
 import argparse
 import dataclasses
@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from resnet_jax import cli
 from resnet_jax.errors import InputError, RunError
+from resnet_jax.profiling.runs import read_runs
+from resnet_jax.profiling.runs_page import runs_document
 from resnet_jax.storage import paths
-from resnet_jax.sweep.members import STRATEGIES, Member, Part, expand
-from resnet_jax.sweep.page import sweep_document
-from resnet_jax.sweep.results import SweepResult
+from resnet_jax.sweep.members import STRATEGIES, Member, Options, Part, expand
+from resnet_jax.sweep.page import sweep_document, with_sweeps
+from resnet_jax.sweep.records import is_sweep
+from resnet_jax.sweep.results import read_whole_results
 
 if TYPE_CHECKING:
     from resnet_jax.sweep.run import Trainer
@@ -46,6 +49,14 @@ def add_parser(commands: Any) -> None:
     cli.add_restart_arguments(parser)
     cli.add_document_arguments(parser)
 
+    parser = cli.add_command(
+        commands, "report", run_report, "Put training runs and sweeps side by side."
+    )
+    parser.add_argument(
+        "workdirs", type=Path, nargs="+", metavar="WORKDIR", help="the folder of a run or a sweep"
+    )
+    cli.add_document_arguments(parser)
+
 
 def run(args: argparse.Namespace) -> int:
     return run_members(args, expand(cli.read_config(args), read_grid(args), args.seeds))
@@ -69,7 +80,7 @@ def run_members(
         tables=("members", "ranking"),
         figures=("val-loss", "train-loss"),
     )
-    from resnet_jax.sweep.run import Options, sweep
+    from resnet_jax.sweep.run import sweep
 
     options = Options(args.fresh, args.accept_changes, args.part, args.chunk, args.strategy)
     result = sweep(members, workdir, options, train)
@@ -77,13 +88,25 @@ def run_members(
     if all(member.status == "diverged" for member in result.members):
         raise RunError("Every member diverged. With --fresh, try lower learning rates.")
     if args.json:
-        print(cli.to_json(without_curves(result)))
+        fields = dataclasses.asdict(dataclasses.replace(result, curves={}))
+        del fields["curves"]
+        print(cli.to_json(fields))
     return 0
 
 
-def without_curves(result: SweepResult) -> dict[str, Any]:
-    fields = dataclasses.asdict(dataclasses.replace(result, curves={}))
-    return {key: value for key, value in fields.items() if key != "curves"}
+def run_report(args: argparse.Namespace) -> int:
+    cli.check_documents(
+        args, [folder / name for folder in args.workdirs for name in paths.RUN_FILES]
+    )
+    runs = read_runs([folder for folder in args.workdirs if not is_sweep(folder)])
+    folders = dict.fromkeys(folder.resolve() for folder in args.workdirs if is_sweep(folder))
+    sweeps = list(map(read_whole_results, folders))
+    cli.publish(with_sweeps(runs_document(runs) if runs else None, sweeps), args)
+    if args.json:
+        found: dict[str, list[Any]] = {"runs": runs, "sweeps": sweeps}
+        found = {key: [dataclasses.asdict(one) for one in each] for key, each in found.items()}
+        print(cli.to_json({"format_version": 1, **found}))
+    return 0
 
 
 def read_grid(args: argparse.Namespace) -> dict[str, list[str]]:

@@ -14,7 +14,7 @@ from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import records
-from resnet_jax.sweep.members import NUMBERS, Member, Part
+from resnet_jax.sweep.members import HYPERPARAMETERS, Member, Options
 from resnet_jax.sweep.records import Plan, Planned
 from resnet_jax.training import run_files
 
@@ -32,41 +32,35 @@ def make_plan(
         }
     varied = [key for key in each[0] if key != "seed" and len({one[key] for one in each}) > 1]
     planned = [
-        Planned({key: one[key] for key in (*varied, "seed")}, *found)
-        for one, found in zip(each, data, strict=True)
+        Planned({key: one[key] for key in (*varied, "seed")}, *found, member.config.custom_parts)
+        for member, one, found in zip(members, each, data, strict=True)
     ]
     return Plan(tables, {k: v for k, v in each[0].items() if k not in (*varied, "seed")}, planned)
 
 
 @contextlib.contextmanager
 def claimed(
-    workdir: Path,
-    plan: Plan,
-    part: Part,
-    stop: PreemptionHandler,
-    kind: str,
-    *,
-    fresh: bool,
-    accept: bool,
+    workdir: Path, plan: Plan, options: Options, preemption: PreemptionHandler, kind: str
 ) -> Iterator[tuple[Path, FolderLock]]:
     """The part's own folder, and the lock on it. A refusal changes nothing."""
-    fresh = fresh and records.is_sweep(workdir) and not _begun_by_this_job(workdir)
+    part, accept = options.part, options.accept_changes
+    fresh = options.fresh and records.is_sweep(workdir) and not _begun_by_this_job(workdir)
     run_files.require_usable(workdir, kind, fresh=fresh)
     if fresh:
-        _make_room(workdir)
-        stop.advice = "The same command without --fresh continues the run."
+        _archive(workdir)
+        preemption.advice = "The same command without --fresh continues the run."
     _require_same(workdir, plan, accept)
     (folder := workdir / records.PARTS / f"{part.number}-of-{part.of}").mkdir(0o777, True, True)
     with FolderLock(folder) as lock:
-        stop.before_quitting.append(lock.release)
+        preemption.before_quitting.append(lock.release)
         try:
             _require_same(workdir, plan, accept)  # another may have come in between
             fields = vars(plan) | {"job": slurm.submission(), "kind": kind}
             paths.write_text(workdir / records.PLAN, records.encode(fields))
-            with stop.guarded():
+            with preemption.guarded():
                 yield folder, lock
         finally:
-            stop.before_quitting.remove(lock.release)
+            preemption.before_quitting.remove(lock.release)
 
 
 def _begun_by_this_job(workdir: Path) -> bool:
@@ -76,7 +70,7 @@ def _begun_by_this_job(workdir: Path) -> bool:
     return False
 
 
-def _make_room(workdir: Path) -> None:
+def _archive(workdir: Path) -> None:
     for folder in workdir.glob(f"{records.PARTS}/*-of-*/"):
         with FolderLock(folder):  # raises if that part is running
             pass
@@ -91,12 +85,13 @@ def _require_same(workdir: Path, plan: Plan, accept_changes: bool) -> None:
             raise InputError(f"{workdir} has lost its {records.PLAN}. Give another --workdir.")
         return
     changes = _changes(records.read_plan(workdir), plan)
-    acceptable = plan.tables and set(changes) <= set(NUMBERS)
+    acceptable = plan.tables and set(changes) <= set(HYPERPARAMETERS)
     if changes and not (acceptable and accept_changes):
+        accepting = "--accept-changes continues it with the new values. " if acceptable else ""
         raise InputError(
             f"{workdir} holds another experiment:\n"
             + "".join(f"  {key}: {change}\n" for key, change in changes.items())
-            + "--accept-changes continues it with the new values. " * acceptable
+            + accepting
             + "--fresh starts again and keeps the old run. Or give this one its own --workdir."
         )
 
@@ -112,8 +107,13 @@ def _changes(saved: Plan, wanted: Plan) -> dict[str, str]:
     for number, (old, new) in enumerate(zip(saved.members, wanted.members, strict=True)):
         before, after = defaults | saved.settings(number), wanted.settings(number)
         differing = [key for key in defaults if before[key] != after[key]]
-        for key in differing + ["epochs"] * (after["epochs"] < before["epochs"]):
+        if after["epochs"] < before["epochs"]:
+            differing.append("epochs")
+        for key in differing:
             changes.setdefault(key, f"{before[key]} -> {after[key]}")
+        for part in sorted(set(old.custom_parts) ^ set(new.custom_parts)):
+            change = "your own -> ours" if part in old.custom_parts else "ours -> your own"
+            changes.setdefault(part, change)
         if (old.data, old.columns) != (new.data, new.columns):
             changes.setdefault("data", f"{after['data.path']} is not what it was trained on")
     return changes

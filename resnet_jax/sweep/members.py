@@ -13,14 +13,19 @@ from resnet_jax.networks import takes_tables
 MOST_MEMBERS = 16_384
 STRATEGIES = ("loop", "vectorised", "processes")
 
-NUMBERS = tuple(
+HYPERPARAMETERS = tuple(
     f"optimizer.{name}"
     for name in ("lr", "momentum", "weight_decay", "warmup_epochs", "lr_batch_size", "schedule")
 )
 """These are arguments of the compiled step."""
 OF_THE_HOST = ("name", "workdir", "time_budget_seconds", "checkpoint.", "cluster.", "trace.")
 _OF_THE_SWEEP = (*OF_THE_HOST, "memory.limit_gib")
-_NOT_COMPILED = (*NUMBERS, *OF_THE_HOST, "seed", "epochs", "early_stopping.", "data.")
+_NOT_COMPILED = (*HYPERPARAMETERS, *OF_THE_HOST, "seed", "epochs", "early_stopping.", "data.")
+_DECIDED_BY = {
+    **{f"model.{name}": "model.build" for name in ("stem", "width", "depth")},
+    **{f"optimizer.{name}": "optimizer.build" for name in ("momentum", "weight_decay")},
+}
+"""Settings of our own parts, in whose place a user's part has its own."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,19 @@ class Part(NamedTuple):
     def share(self, members: list[Member]) -> list[Member]:
         start, stop = (len(members) * n // self.of for n in (self.number - 1, self.number))
         return members[start:stop]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run a sweep. Its part, chunk and strategy change no member's result."""
+
+    fresh: bool = False
+    accept_changes: bool = False
+    part: Part = Part()
+    chunk: int | None = None
+    """The most members at once. By default, as many as fit."""
+    strategy: str = "auto"
+    """For images."""
 
 
 def expand(config: Config, over: Mapping[str, Sequence[Any]], seeds: int = 1) -> list[Member]:
@@ -61,15 +79,19 @@ def expand(config: Config, over: Mapping[str, Sequence[Any]], seeds: int = 1) ->
         for fold, seed in itertools.product(folds, range(point.seed, point.seed + seeds)):
             configs.append(override(point, {"data.fold": fold, "seed": seed}))
         check(configs[-1])
-    if len(set(configs)) < len(configs):
+    for key in over:
+        if (part := _DECIDED_BY.get(key)) and all(part in one.custom_parts for one in configs):
+            raise InputError(f"{key} does not reach the recipe's {part}, so it cannot be swept.")
+    if len({tuple(settings(one).values()) for one in configs}) < len(configs):
         raise InputError("--over gives one value twice, so two members would be the same.")
     return [Member(number, one) for number, one in enumerate(configs)]
 
 
 def program_of(config: Config, also: Collection[str] = ()) -> tuple[Any, ...]:
-    """The settings in which members must agree to share a compiled step."""
+    """The settings and the code in which members must agree to share a compiled step."""
     pairs = settings(config).items()
-    return tuple(value for key, value in pairs if key in also or not key.startswith(_NOT_COMPILED))
+    compiled = (value for key, value in pairs if key in also or not key.startswith(_NOT_COMPILED))
+    return (*compiled, *map(id, (config.model.build, config.optimizer.build, config.loss)))
 
 
 def _require_few(count: int) -> None:

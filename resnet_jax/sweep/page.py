@@ -105,14 +105,15 @@ def _ranking(result: SweepResult) -> Table:
             *(rank.means[first], rank.deviations[first]),
             *(rank.means[key] for key in figures if key != first),
             f"{rank.counted} of {len(rank.members)}"
-            + f", {rank.diverged} diverged" * bool(rank.diverged),
+            + (f", {rank.diverged} diverged" if rank.diverged else ""),
         )
         for place, rank in enumerate(result.ranking, start=1)
     ]
     note = "At each member's best epoch: the mean and standard deviation over seeds and folds."
-    waiting = any(not rank.counted for rank in result.ranking)
-    note += " Settings have a rank once one of their members has finished." * waiting
-    note += " A loss is the mean squared error, in the target's units." * result.tables
+    if not all(rank.counted for rank in result.ranking):
+        note += " Settings have a rank once one of their members has finished."
+    if result.tables:
+        note += " A loss is the mean squared error, in the target's units."
     return Table("ranking", "Ranking", columns | {"members": ""}, rows, note)
 
 
@@ -142,7 +143,7 @@ def _figure(result: SweepResult, key: str) -> Figure | None:
             y = [statistics.fmean(epochs[number - 1]) for number in x]
             series.append(Series(_label(rank.settings) or "all members", "line", colour, x, y))
     title, unit = _FIGURES[key]
-    note = f"The best {len(COLOURS)} settings. " * (len(result.ranking) > len(COLOURS))
+    note = f"The best {len(COLOURS)} settings. " if len(result.ranking) > len(COLOURS) else ""
     note += "Each line is the mean of its members that reached that epoch and did not diverge."
     key = key.replace("_", "-")
     if not series:

@@ -27,6 +27,7 @@ class Planned:
     """A fingerprint."""
     columns: tuple[str, ...] = ()
     """Of a table: the inputs, and then the target."""
+    custom_parts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

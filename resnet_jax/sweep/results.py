@@ -150,7 +150,7 @@ def _badness(figures: Mapping[str, Any]) -> tuple[float, float]:
 
 def _csv(result: SweepResult) -> str:
     names = ["status", "epochs", "best_epoch", "train_loss", "val_loss"]
-    names += ["val_acc"] * (not result.tables)
+    names += [] if result.tables else ["val_acc"]
     rows: list[list[Any]] = [["member", *result.members[0].settings, *names]]
     for one in result.members:
         rows.append([one.member, *one.settings.values(), *(getattr(one, name) for name in names)])

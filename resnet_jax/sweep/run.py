@@ -1,53 +1,39 @@
 """A whole sweep, or one part of it: check everything, continue or begin, and merge the results."""
 
-import dataclasses
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from input_pipeline.errors import DataError
-from resnet_jax.cluster import preemption as stop
 from resnet_jax.cluster import slurm, tasks
+from resnet_jax.cluster.preemption import PreemptionHandler, current
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.storage import paths
-from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import folder, records
-from resnet_jax.sweep.members import Member, Part
+from resnet_jax.sweep.members import Member, Options
 from resnet_jax.sweep.results import SweepResult, merge
 from resnet_jax.training import run_files
 
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How to run a sweep. Its part, chunk and strategy change no member's result."""
-
-    fresh: bool = False
-    accept_changes: bool = False
-    part: Part = Part()
-    chunk: int | None = None
-    """The most members at once. By default, as many as fit."""
-    strategy: str = "auto"
-    """For images."""
-
-
-Trainer = Callable[[list[Member], Path, Options, stop.PreemptionHandler], None]
+Trainer = Callable[[list[Member], Path, Options, PreemptionHandler], None]
 
 
 def sweep(
-    members: list[Member], workdir: Path, options: Options = Options(), train: Trainer | None = None
+    members: list[Member],
+    workdir: Path,
+    options: Options | None = None,
+    train: Trainer | None = None,
 ) -> SweepResult:
     """Asked to stop, it saves and raises `Interrupted`, and the same call continues.
 
     `train` takes the part's members to their end. By default they are members on images.
     """
-    config, asked = members[0].config, stop.current()
+    config, preemption = members[0].config, current()
     if tasks.this_task().size > 1:
         raise InputError("This runs as one task. To use several nodes, see slurm/sweep.sbatch.")
-    asked.set_limits(config.time_budget_seconds, slurm.seconds_left())
+    preemption.set_limits(config.time_budget_seconds, slurm.seconds_left())
     paths.require_writable(workdir, "--workdir")
     try:
         try:
-            (train or _images)(members, workdir, options, asked)
+            (train or _images)(members, workdir, options or Options(), preemption)
         except (Interrupted, KeyboardInterrupt):
             if (workdir / records.PLAN).exists():
                 merge(workdir)
@@ -60,7 +46,7 @@ def sweep(
 
 
 def _images(
-    members: list[Member], workdir: Path, options: Options, asked: stop.PreemptionHandler
+    members: list[Member], workdir: Path, options: Options, preemption: PreemptionHandler
 ) -> None:
     from resnet_jax.sweep import image_sweep  # it loads Grain
 
@@ -68,13 +54,6 @@ def _images(
     found = image_sweep.survey(members, workdir, fresh=options.fresh)
     plan = folder.make_plan(members, [(one.fingerprint, ()) for one in found], tables=False)
     members = image_sweep.in_own_folders(members, workdir)
-    with claimed(workdir, plan, options, asked, run_files.IMAGE_SWEEP) as (place, _):
+    with folder.claimed(workdir, plan, options, preemption, run_files.IMAGE_SWEEP) as (place, _):
         own = {member: found[member.number] for member in options.part.share(members)}
-        image_sweep.train_images(own, workdir, place, asked, options.strategy, options.chunk)
-
-
-def claimed(
-    workdir: Path, plan: records.Plan, options: Options, asked: stop.PreemptionHandler, kind: str
-) -> AbstractContextManager[tuple[Path, FolderLock]]:
-    fresh, accept = options.fresh, options.accept_changes
-    return folder.claimed(workdir, plan, options.part, asked, kind, fresh=fresh, accept=accept)
+        image_sweep.train_images(own, workdir, place, preemption, options.strategy, options.chunk)

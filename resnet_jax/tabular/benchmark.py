@@ -105,8 +105,12 @@ def bench_sweep(
 def _whole(config: Config, members: int) -> tuple[float, float]:
     given = [f"--set={key}={value}" for key, value in settings(config).items() if value is not None]
     with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
-        command = [sys.executable, "-m", "resnet_jax", "sweep", "--config=mlp", *given, "--json"]
-        command += [f"--seeds={members}", f"--workdir={Path(folder, 'sweep')}"]
+        command = [sys.executable, "-m", "resnet_jax", "sweep", *given, "--json"]
+        command += [
+            f"--config={config.recipe or 'mlp'}",
+            f"--seeds={members}",
+            f"--workdir={Path(folder, 'sweep')}",
+        ]
         env = os.environ | {"RESNET_JAX_CACHE": str(Path(folder, "cache"))}
         env.pop("JAX_COMPILATION_CACHE_DIR", None)
         start = time.perf_counter()

@@ -15,7 +15,7 @@ Run = Callable[[argparse.Namespace], int]
 def run_for(command: str | None, args: argparse.Namespace) -> Run | None:
     """What runs in place of the command's own function, if its recipe or weights are of tables."""
     with_recipe = {"train": _train, "sweep": _sweep, "profile": _profile}
-    if command in with_recipe:
+    if command in with_recipe and not getattr(args, "list_settings", False):
         return with_recipe[command] if _trains_on_tables(args) else None
     if command not in ("evaluate", "predict", "export"):
         return None

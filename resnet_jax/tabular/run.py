@@ -4,20 +4,19 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from resnet_jax.cluster import preemption as stop
+from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, as_dict, check
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.storage import paths
 from resnet_jax.sweep import folder
-from resnet_jax.sweep.members import Member
+from resnet_jax.sweep.members import Member, Options
 from resnet_jax.sweep.results import SweepResult, read_results
-from resnet_jax.sweep.run import Options, claimed, sweep
+from resnet_jax.sweep.run import sweep
 from resnet_jax.tabular.data import Rows
 from resnet_jax.tabular.epoch import TableEpoch
 from resnet_jax.tabular.states import TableStates
@@ -63,26 +62,21 @@ def train_members(
     members: list[Member],
     workdir: Path,
     options: Options,
-    asked: stop.PreemptionHandler,
+    preemption: PreemptionHandler,
     kind: str = run_files.TABLE_SWEEP,
 ) -> None:
     if options.strategy not in ("auto", "vectorised"):
         raise InputError("Members on tables are always vectorised. --chunk 1 runs them in turn.")
     runs = rows_in(workdir, [member.config for member in members], fresh=options.fresh)
-    if workdir in _folders(member.config.data.path for member in members):
+    files = {Path(member.config.data.path or "").expanduser() for member in members}
+    if workdir in {file.resolve().parent for file in files if file.is_file()}:
         raise InputError(
             f"{workdir} holds the data, which is never changed. Give another --workdir."
         )
     plan = folder.make_plan(members, data_of(runs), tables=True)
     own = {member.number: runs[member.number] for member in options.part.share(members)}
-    with claimed(workdir, plan, options, asked, kind) as (place, lock):
-        train_tables(own, TableStates(workdir, place, lock, list(own)), asked, options.chunk)
-
-
-def _folders(files: Iterable[str | None]) -> set[Path]:
-    return {
-        path.resolve().parent for f in set(files) if (path := Path(f or "").expanduser()).is_file()
-    }
+    with folder.claimed(workdir, plan, options, preemption, kind) as (place, lock):
+        train_tables(own, TableStates(workdir, place, lock, list(own)), preemption, options.chunk)
 
 
 def _rows(config: Config) -> Rows:

@@ -247,6 +247,13 @@ class _Chunk:
         before, self._clock = self._clock, time.perf_counter()
         if report.epoch.any():
             self._reports.append((report, self._clock - before))
+        if on_metrics := self._runs[0].config.on_metrics:
+            for row in np.flatnonzero(report.epoch):
+                epoch, unit = int(report.epoch[row]), self._units[row]
+                metrics = {"epoch": epoch, "epoch_time_s": self._clock - before}
+                metrics["train_loss"] = report.train_loss[row] * unit
+                metrics["val_loss"] = report.val_loss[row] * unit
+                on_metrics(epoch * self._runs[row].steps, {k: float(v) for k, v in metrics.items()})
         return bool(report.goes_on.any())
 
     def _line(self, epochs_left: int) -> str:

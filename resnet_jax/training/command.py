@@ -7,7 +7,7 @@ from typing import Any
 
 from resnet_jax import cli
 from resnet_jax.cluster import slurm, tasks
-from resnet_jax.config import Config
+from resnet_jax.config import Config, accepted_values, settings
 from resnet_jax.errors import InputError
 from resnet_jax.recipes import load_recipe
 
@@ -20,7 +20,31 @@ def add_parser(commands: Any) -> None:
     summary = "Train a model. The same command continues a run that was stopped."
     parser = cli.add_command(commands, "train", run, summary)
     cli.add_config_arguments(parser, tables=True)
+    parser.add_argument(
+        "--list-settings",
+        action=_ListSettings,
+        nargs=0,
+        help="print each key of --set, with its value and what it accepts; needs no --config",
+    )
     cli.add_restart_arguments(parser)
+
+
+class _ListSettings(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, *_: Any, **__: Any) -> None:
+        parser._option_string_actions["--config"].required = False
+        namespace.run, namespace.list_settings = list_settings, True
+
+
+def list_settings(args: argparse.Namespace) -> int:
+    values, accepted = settings(cli.read_config(args)), accepted_values()
+    if args.json:
+        print(cli.to_json({k: {"value": v, "accepts": accepted[k]} for k, v in values.items()}))
+        return 0
+    rows = [("KEY", "VALUE", "ACCEPTS")]
+    rows += [(k, "(not set)" if v is None else str(v), accepted[k]) for k, v in values.items()]
+    width = max(map(len, values))
+    cli.print_lines(f"{key:<{width}}  {value:<12}  {accepts}" for key, value, accepts in rows)
+    return 0
 
 
 def run(args: argparse.Namespace) -> int:

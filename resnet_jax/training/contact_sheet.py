@@ -26,7 +26,7 @@ def contact_sheet(samples: Sequence["Sample"], names: Mapping[str, str]) -> Imag
         image = Image.fromarray(sample.image)
         tile.paste(image.resize((_TILE, _TILE), 0 if image.width < _TILE else Image.Resampling.BOX))
         lines = [
-            f"{share:.0%} " * (len(sample.shares) > 1) + names[name]
+            f"{share:.0%} {names[name]}" if len(sample.shares) > 1 else names[name]
             for name, share in sample.shares.items()
         ]
         ImageDraw.Draw(tile).text((0, _TILE + 1), "\n".join(lines), "black", font, spacing=2)

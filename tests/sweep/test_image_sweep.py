@@ -13,9 +13,9 @@ from resnet_jax.errors import InputError, Interrupted
 from resnet_jax.models.fused_resnet import ARCHITECTURES
 from resnet_jax.sweep import image_loops, image_sweep, strategies
 from resnet_jax.sweep.image_steps import SharedStep
-from resnet_jax.sweep.members import Member
+from resnet_jax.sweep.members import Member, Options
 from resnet_jax.sweep.records import Trial
-from resnet_jax.sweep.run import Options, sweep
+from resnet_jax.sweep.run import sweep
 from resnet_jax.training.trained import load_pretrained
 from tests.training.small import small_config
 

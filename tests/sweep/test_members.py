@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import random
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from resnet_jax.config import override
+from resnet_jax.config import OptimizerConfig, override
 from resnet_jax.errors import InputError
 from resnet_jax.recipes import load_recipe
 from resnet_jax.sweep.members import Part, expand, program_of
@@ -29,6 +30,21 @@ def test_a_grid_has_every_combination_fold_and_seed_and_shapes_divide_it():
     found = [(c.optimizer.lr, c.model.width, c.data.fold, c.seed) for c in configs]
     assert found == list(itertools.product([0.1, 0.2], [4, 8], range(3), [5, 6]))
     assert len(set(map(program_of, configs))) == 2
+
+
+def test_members_keep_a_users_parts_and_share_a_step_only_with_the_same_ones():
+    optimizer = OptimizerConfig(build=lambda schedule: None)
+    own = dataclasses.replace(MLP, optimizer=optimizer, loss=lambda found, wanted: None)
+    over = {"optimizer.lr": ["1", "2"], "optimizer.clip_norm": [0, 1], "optimizer.ema": [0, 0.9]}
+    configs = [member.config for member in expand(own, over, 2)]
+    assert {(one.optimizer.build, one.loss) for one in configs} == {(optimizer.build, own.loss)}
+    assert len(set(map(program_of, configs))) == 4
+    assert program_of(own) != program_of(dataclasses.replace(own, loss=None))
+    with pytest.raises(InputError, match=r"momentum does not reach the recipe's optimizer\.build"):
+        expand(own, {"optimizer.momentum": [0.5, 0.9]})
+    assert (
+        len(expand(own, {"optimizer.name": ["custom", "lion"], "optimizer.momentum": [0.5]})) == 2
+    )
 
 
 @pytest.mark.parametrize(

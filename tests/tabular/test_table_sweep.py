@@ -21,10 +21,10 @@ from resnet_jax.profiling import idle, remedies
 from resnet_jax.profiling.analysis import analyze
 from resnet_jax.recipes import load_recipe
 from resnet_jax.sweep import records
-from resnet_jax.sweep.members import Member, Part, expand
+from resnet_jax.sweep.members import Member, Options, Part, expand
 from resnet_jax.sweep.page import sweep_document
 from resnet_jax.sweep.results import read_results
-from resnet_jax.sweep.run import Options, sweep
+from resnet_jax.sweep.run import sweep
 from resnet_jax.tabular import capture
 from resnet_jax.tabular.data import find_rows
 from resnet_jax.tabular.epoch import TableEpoch
@@ -376,3 +376,18 @@ def test_a_sweep_spares_strangers_files_and_survives_a_requeue(cli, tmp_path, mo
     (tmp_path / "new.csv").write_text(",".join(columns) + "\n0,0,0\n")
     _, printed, said = cli("predict", "run", "new.csv", "--json")
     assert (json.loads(printed)["members"], "optimizer.lr=0.01" in said) == ([0], True)
+
+
+def test_a_sweep_is_not_continued_with_another_loss(swept, members):
+    own = [Member(m.number, dataclasses.replace(m.config, loss=np.subtract)) for m in members]
+    with pytest.raises(InputError, match="loss: ours -> your own"):
+        table_sweep(own, Path(swept.workdir), Options(accept_changes=True))
+
+
+def test_on_metrics_gets_each_epoch_of_a_table(base, tmp_path):
+    calls = []
+    config = dataclasses.replace(base, workdir=str(tmp_path), on_metrics=lambda *c: calls.append(c))
+    history = resnet_jax.train(config).history
+    assert [(step, metrics["val_loss"]) for step, metrics in calls] == [
+        (row.step, row.val_loss) for row in history
+    ]

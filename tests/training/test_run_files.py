@@ -9,7 +9,7 @@ import resnet_jax
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.errors import InputError
 from resnet_jax.sweep import folder
-from resnet_jax.sweep.members import Member, Part
+from resnet_jax.sweep.members import Member, Options
 from resnet_jax.training import run_files
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.logs import Logs
@@ -44,9 +44,7 @@ def enter(workdir, kind, *, fresh=False):
             opened.describe(RunRecord({}, (), 1, ""))
         return
     plan = folder.make_plan([Member(0, config)], [("", ())], tables=kind != IMAGE_SWEEP)
-    with folder.claimed(
-        workdir, plan, Part(), PreemptionHandler(), kind, fresh=fresh, accept=False
-    ):
+    with folder.claimed(workdir, plan, Options(fresh), PreemptionHandler(), kind):
         pass
 
 
