@@ -1,7 +1,10 @@
+import os
+import socket
 import subprocess
 import sys
 import threading
 
+import filelock
 import pytest
 
 from resnet_jax.errors import InputError, RunError
@@ -13,70 +16,90 @@ from tests.training.small import ROOT
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "STALE_SECONDS", 1)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
 
 
 @pytest.fixture
-def never_stale(monkeypatch):
-    monkeypatch.setattr(lock, "STALE_SECONDS", None)  # waiting for a heartbeat would be an error
+def never_expires(monkeypatch):
+    """Whoever would have to wait for a lease to end is refused."""
+    acquire = filelock.SoftFileLease.acquire
+    monkeypatch.setattr(filelock.SoftFileLease, "acquire", lambda lease, **_: acquire(lease, 2))
 
 
-def on_another_host(folder):
+def held_on_another_host(folder, *, beating=True):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lock.socket, "gethostname", lambda: "node2")
-        return FolderLock(folder)
+        patch.setattr(socket, "gethostname", lambda: "node2")
+        if not beating:
+            patch.setattr(threading.Thread, "start", lambda _: None)
+        return FolderLock(folder).__enter__()
 
 
-def freeze(held):
-    held._released.set()  # its file stays, and its heart stops
-
-
-def test_a_living_process_is_named_and_a_killed_one_never_blocks(tmp_path, never_stale):
+def test_a_living_process_is_named_and_a_killed_one_never_blocks(tmp_path, request):
     code = "import sys, pathlib; from resnet_jax.storage.lock import FolderLock as L; "
-    code += "L(pathlib.Path(sys.argv[1])).__enter__(); print(flush=True); input()"
+    code += "held = L(pathlib.Path(sys.argv[1])).__enter__(); print(flush=True); input()"
     command = [sys.executable, "-c", code, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stdin=-1, stdout=-1) as other:
         other.stdout.readline()
-        with pytest.raises(InputError, match=f"in use by process {other.pid}"):
+        with pytest.raises(InputError, match=f"process {other.pid} on {socket.gethostname()}. "):
             FolderLock(tmp_path).__enter__()
         other.kill()
-    with FolderLock(tmp_path):
-        assert len(list(tmp_path.iterdir())) == 1
+    request.getfixturevalue("never_expires")
+    with FolderLock(tmp_path) as held:
+        held.require_held()
     assert not list(tmp_path.iterdir())
 
 
-def test_another_host_is_refused_until_its_heart_stops(tmp_path, quick):
-    with on_another_host(tmp_path) as first:
-        with pytest.raises(InputError, match="on node2"):
-            FolderLock(tmp_path).__enter__()
-        first.require_held()
-        freeze(first)
-        with FolderLock(tmp_path), pytest.raises(RunError, match="taken over"):
+def test_a_holder_whose_heart_stops_loses_its_lease_and_stops(tmp_path, quick):
+    first = held_on_another_host(tmp_path, beating=False)
+    first.require_held()
+    with FolderLock(tmp_path) as second:
+        with pytest.raises(RunError, match="taken over"):
             first.require_held()
+        first.release()
+        second.require_held()
+        assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_a_requeued_job_reclaims_its_own(tmp_path, monkeypatch, never_stale):
+def test_a_holder_whose_folder_is_moved_stops(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    with FolderLock(folder) as held:
+        os.link(folder / ".lock-lease", tmp_path / "backup")  # as `cp -al` does
+        held.require_held()
+        folder.rename(tmp_path / "moved")
+        with pytest.raises(RunError, match="moved or removed"):
+            held.require_held()
+
+
+def test_a_requeued_job_takes_over_at_once(tmp_path, monkeypatch, never_expires):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    freeze(on_another_host(tmp_path).__enter__())
+    first = held_on_another_host(tmp_path)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    with FolderLock(tmp_path):
-        assert len(list(tmp_path.iterdir())) == 1
+    with FolderLock(tmp_path), pytest.raises(RunError, match="taken over"):
+        first.require_held()
+    first.release()
 
 
-def test_a_second_step_of_the_same_job_is_refused(tmp_path, monkeypatch, quick):
+@pytest.mark.parametrize(("job", "restarts"), [("7", "0"), ("8", "1")])
+def test_another_step_or_job_is_refused_by_name(tmp_path, monkeypatch, quick, job, restarts):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    with on_another_host(tmp_path), pytest.raises(InputError, match="SLURM job 7"):
+    first = held_on_another_host(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", job)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+    with pytest.raises(InputError, match="on node2, SLURM job 7"):
         FolderLock(tmp_path).__enter__()
+    first.require_held()
+    first.release()
 
 
-@pytest.mark.parametrize("content", [b"", b"\0" * 9, b"[]"])
-def test_a_claim_that_was_cut_short_never_blocks(tmp_path, quick, content):
-    (tmp_path / ".lock-0").write_bytes(content)
-    with FolderLock(tmp_path):
-        assert not (tmp_path / ".lock-0").exists()
+def test_files_that_were_cut_short_or_left_by_an_earlier_release_never_block(tmp_path, quick):
+    for name in (".lock-lease", ".lock-job", ".lock-" + 16 * "0a"):
+        (tmp_path / name).write_bytes(b"\0" * 9)
+    with FolderLock(tmp_path) as held:
+        held.require_held()
+    assert not list(tmp_path.iterdir())
 
 
-def test_of_many_that_arrive_together_no_two_get_in(tmp_path, quick):
+def test_of_many_that_arrive_together_one_gets_in(tmp_path, quick):
     gate, inside = threading.Barrier(6), []
 
     def claim():
@@ -91,6 +114,6 @@ def test_of_many_that_arrive_together_no_two_get_in(tmp_path, quick):
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(inside) <= 1
+    assert len(inside) == 1
     for held in inside:
         held.release()

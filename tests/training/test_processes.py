@@ -68,7 +68,7 @@ def test_a_peer_that_hangs_is_an_error(finished, tmp_path, start, frozen):
     both[frozen].send_signal(signal.SIGSTOP)  # like a node that dies, it closes no connection
     assert both[1 - frozen].wait(90) == 1
     assert f"Lost contact with process {frozen}" in (tmp_path / f"{1 - frozen}.log").read_text()
-    assert len(list((tmp_path / "run").glob(".lock*"))) == 1 - frozen
+    assert len(list((tmp_path / "run").glob(".lock-lease"))) == 1 - frozen
 
 
 def test_a_peer_that_never_arrives_is_an_error(finished, tmp_path, start):
