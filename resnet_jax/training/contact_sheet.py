@@ -1,21 +1,57 @@
-"""A grid of samples with their labels, as one picture."""
+"""Training images exactly as the network gets them, in a grid with their labels."""
 
 import contextlib
+import io
 import math
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 from PIL import Image, ImageDraw, ImageFont
 
-if TYPE_CHECKING:
-    from resnet_jax.training.preview import Sample
+from input_pipeline.class_names import readable_names
+from input_pipeline.index import Dataset
+from resnet_jax.config import Config, override
+from resnet_jax.gpu.devices import DATA_AXIS
+from resnet_jax.training.augment import Augmented, augment
+from resnet_jax.training.data import build_loader
+from resnet_jax.training.objective import MEAN_RGB, STD_RGB
 
 SAMPLES = 32
 _COLUMNS, _TILE, _GAP, _CAPTION = 8, 160, 8, 36
 
 
-def contact_sheet(samples: Sequence["Sample"], names: Mapping[str, str]) -> Image.Image:
+class Sample(NamedTuple):
+    image: np.ndarray
+    shares: dict[str, float]
+    """Its classes, and the share of each: two under Mixup or CutMix."""
+
+
+def _samples(config: Config, dataset: Dataset) -> list[Sample]:
+    config = override(config, {"data.skip_unreadable": True, "data.cache": "off"})
+    config = override(config, {"batch_size": min(SAMPLES, len(dataset.train))})
+    images, labels = (array[0] for array in build_loader(config, dataset).train_window(0))
+
+    def run(images: Array, labels: Array) -> Augmented:
+        return augment(config.augment, config.seed, jax.numpy.int32(0), images, labels)
+
+    mesh, whole = Mesh(np.array(jax.devices("cpu")[:1]), (DATA_AXIS,)), PartitionSpec()
+    sharded = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    pixels, partners, share = jax.device_get(jax.jit(sharded)(images, labels))
+    samples = []
+    for row, image in enumerate((pixels * STD_RGB + MEAN_RGB).round().astype(np.uint8)):
+        shares = {dataset.classes[labels[row]]: 1.0}
+        if partners is not None and partners[row] != labels[row]:
+            shares = dict.fromkeys(shares, 1 - share) | {dataset.classes[partners[row]]: share}
+        samples.append(Sample(image, shares))
+    return samples
+
+
+def contact_sheet(config: Config, dataset: Dataset, image_format: str) -> bytes:
+    samples, names = _samples(config, dataset), readable_names(dataset)
     columns = min(_COLUMNS, len(samples))
     width, height = _TILE + _GAP, _TILE + _CAPTION
     size = (columns * width + _GAP, math.ceil(len(samples) / columns) * height + _GAP)
@@ -31,7 +67,8 @@ def contact_sheet(samples: Sequence["Sample"], names: Mapping[str, str]) -> Imag
         ]
         ImageDraw.Draw(tile).text((0, _TILE + 1), "\n".join(lines), "black", font, spacing=2)
         sheet.paste(tile, (_GAP + number % columns * width, _GAP + number // columns * height))
-    return sheet
+    sheet.save(encoded := io.BytesIO(), image_format)
+    return encoded.getvalue()
 
 
 def is_sheet(path: Path) -> bool:

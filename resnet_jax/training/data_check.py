@@ -1,43 +1,107 @@
-"""What `data check` found, as a record and as text."""
+"""`data check`: decode a whole data set, and say what was found, as a record or as text."""
 
+import argparse
 import dataclasses
+import logging
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from input_pipeline.check import find_problems
 from input_pipeline.depth import describe_range
+from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import Dataset, Problem, Split, Unused
 from input_pipeline.layouts.splits import SPLITS
 from input_pipeline.layouts.unused import in_words
+from resnet_jax import cli
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError
+from resnet_jax.storage import outputs
 from resnet_jax.text import counted
+from resnet_jax.training.data import index_dataset, require_class_count, require_whole_batch
 
 _SHOWN_OF_A_KIND = 20
 
+log = logging.getLogger(__name__)
 
-def check_record(
+
+def check_data(config: Config, args: argparse.Namespace) -> int:
+    dataset = None
+    try:
+        dataset = index_dataset(config)
+    except NotADatasetError as error:
+        raise InputError(str(error)) from None
+    except DataError as error:
+        problems = [Problem("index", str(error), fatal=True)]
+    else:
+        sheet = _sheet_path(args, dataset) if args.sheet else None
+        with cli.progress("Decoding", sum(map(len, dataset.splits.values()))) as advance:
+            skip, workers = config.data.skip_unreadable, config.data.workers
+            problems = find_problems(
+                dataset, skip_unreadable=skip, workers=workers, advance=advance
+            )
+        try:
+            require_class_count(config, dataset)
+            if args.config or "batch_size" in cli.changes(args):
+                require_whole_batch(config, dataset)
+        except InputError as error:
+            problems.append(Problem("settings", str(error), fatal=True))
+        if sheet:
+            _draw_sheet(config, dataset, sheet)
+
+    record = _record(dataset, problems, with_records=args.list)
+    if args.json:
+        print(cli.to_json(record))
+    else:
+        cli.print_lines(_lines(record, all_problems=args.list))
+    return 0 if record["trainable"] else 1
+
+
+def _sheet_path(args: argparse.Namespace, dataset: Dataset) -> Path:
+    from resnet_jax.training.contact_sheet import is_sheet
+
+    path = cli.user_path(args.sheet).absolute()
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--sheet takes a name that ends in .png or .jpg, not {args.sheet!r}.")
+    outputs.Guard(args.overwrite, sealed=[dataset.root]).check(path, "--sheet", is_sheet)
+    return path
+
+
+def _draw_sheet(config: Config, dataset: Dataset, path: Path) -> None:
+    from resnet_jax.training.contact_sheet import contact_sheet
+
+    try:
+        sheet = contact_sheet(config, dataset, "PNG" if path.suffix.lower() == ".png" else "JPEG")
+    except (DataError, OSError) as error:
+        log.warning(f"Cannot draw {path}: {error}")
+        return
+    outputs.write(path, sheet)
+    log.info(f"Drew {path}")
+
+
+def _record(
     dataset: Dataset | None, problems: Sequence[Problem], *, with_records: bool
 ) -> dict[str, Any]:
     """`dataset` is None if a problem stopped it from being indexed."""
-    record: dict[str, Any] = {"layout": None, "root": None, "classes": [], "notes": []}
-    record |= {
-        "splits": {name: {"images": 0} for name in SPLITS},
-        "pixel_range": None,
-        "unused": [],
-    }
+    splits = {name: {"images": 0} for name in SPLITS}
     if dataset:
-        record |= {"layout": dataset.layout, "root": str(dataset.root)}
-        record |= {"classes": dataset.classes, "notes": dataset.notes}
-        record["pixel_range"] = dataset.pixel_range
-        record["unused"] = [dataclasses.asdict(unused) for unused in dataset.unused]
-        for name in SPLITS:
-            split = dataset.splits.get(name) or dataset.val.select(np.arange(0))
-            record["splits"][name] = _split(split, len(dataset.classes), with_records)
-    record["problems"] = [dataclasses.asdict(problem) for problem in problems]
-    record["trainable"] = not any(problem.fatal for problem in problems)
-    return record
+        empty, classes = dataset.val.select(np.arange(0)), len(dataset.classes)
+        splits = {n: _split(dataset.splits.get(n) or empty, classes, with_records) for n in SPLITS}
+    return {
+        "layout": dataset and dataset.layout,
+        "root": dataset and str(dataset.root),
+        "classes": dataset.classes if dataset else [],
+        "notes": dataset.notes if dataset else [],
+        "splits": splits,
+        "pixel_range": dataset and dataset.pixel_range,
+        "unused": list(map(dataclasses.asdict, dataset.unused)) if dataset else [],
+        "problems": list(map(dataclasses.asdict, problems)),
+        "trainable": not any(problem.fatal for problem in problems),
+    }
 
 
 def _split(split: Split, classes: int, with_records: bool) -> dict[str, Any]:
@@ -49,7 +113,7 @@ def _split(split: Split, classes: int, with_records: bool) -> dict[str, Any]:
     return summary
 
 
-def check_lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
+def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
     classes, problems = record["classes"], record["problems"]
     if classes:
         yield f"Layout   {record['layout']}, in {record['root']}"

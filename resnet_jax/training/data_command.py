@@ -1,22 +1,19 @@
 """`resnet-jax data check` and `resnet-jax data pack`."""
 
 import argparse
-import io
 import logging
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from input_pipeline.errors import DataError
 from resnet_jax import cli
 from resnet_jax.config import Config, DataConfig, check, override
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.recipes import load_recipe
 from resnet_jax.storage import outputs
 from resnet_jax.text import format_bytes
-
-if TYPE_CHECKING:
-    from input_pipeline.index import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -61,72 +58,12 @@ def _config(args: argparse.Namespace) -> Config:
 
 
 def run_check(args: argparse.Namespace) -> int:
-    from input_pipeline.check import find_problems
-    from input_pipeline.errors import DataError, NotADatasetError
-    from input_pipeline.index import Problem
-    from resnet_jax.training.data import index_dataset, require_class_count, require_whole_batch
-    from resnet_jax.training.data_check import check_lines, check_record
+    from resnet_jax.training.data_check import check_data
 
-    config, dataset = _config(args), None
-    try:
-        dataset = index_dataset(config)
-    except NotADatasetError as error:
-        raise InputError(str(error)) from None
-    except DataError as error:
-        problems = [Problem("index", str(error), fatal=True)]
-    else:
-        sheet = _sheet_path(args, dataset) if args.sheet else None
-        with cli.progress("Decoding", sum(map(len, dataset.splits.values()))) as advance:
-            skip, workers = config.data.skip_unreadable, config.data.workers
-            problems = find_problems(
-                dataset, skip_unreadable=skip, workers=workers, advance=advance
-            )
-        try:
-            require_class_count(config, dataset)
-            if args.config or "batch_size" in cli.changes(args):
-                require_whole_batch(config, dataset)
-        except InputError as error:
-            problems.append(Problem("settings", str(error), fatal=True))
-        if sheet:
-            _draw_sheet(config, dataset, sheet)
-
-    record = check_record(dataset, problems, with_records=args.list)
-    if args.json:
-        print(cli.to_json(record))
-    else:
-        cli.print_lines(check_lines(record, all_problems=args.list))
-    return 0 if record["trainable"] else 1
-
-
-def _sheet_path(args: argparse.Namespace, dataset: "Dataset") -> Path:
-    from resnet_jax.training.contact_sheet import is_sheet
-
-    path = cli.user_path(args.sheet).absolute()
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise InputError(f"--sheet takes a name that ends in .png or .jpg, not {args.sheet!r}.")
-    outputs.Guard(args.overwrite, sealed=[dataset.root]).check(path, "--sheet", is_sheet)
-    return path
-
-
-def _draw_sheet(config: Config, dataset: "Dataset", path: Path) -> None:
-    from input_pipeline.class_names import readable_names
-    from input_pipeline.errors import DataError
-    from resnet_jax.training.contact_sheet import SAMPLES, contact_sheet
-    from resnet_jax.training.preview import augmented_samples
-
-    config = override(config, {"data.skip_unreadable": True, "data.cache": "off"})
-    try:
-        sheet = contact_sheet(augmented_samples(config, dataset, SAMPLES), readable_names(dataset))
-    except (DataError, OSError) as error:
-        log.warning(f"Cannot draw {path}: {error}")
-        return
-    sheet.save(encoded := io.BytesIO(), "PNG" if path.suffix.lower() == ".png" else "JPEG")
-    outputs.write(path, encoded.getvalue())
-    log.info(f"Drew {path}")
+    return check_data(_config(args), args)
 
 
 def run_pack(args: argparse.Namespace) -> int:
-    from input_pipeline.errors import DataError
     from input_pipeline.pack import pack
     from resnet_jax.training.data import describe_reading, find_dataset
 
