@@ -1,15 +1,20 @@
-"""The one way in which anything is timed, ours or a peer's."""
+"""The one way in which anything is timed, ours or a baseline's."""
 
-import datetime
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from resnet_jax.records import Rate, Spread
+
 WARMUP_STEPS = 3
 MIN_ROUND_SECONDS = 0.5
+LOADER_ROUND_SECONDS = 2.0
+
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -34,34 +39,40 @@ class Timing:
         return (max(self.round_step_ms) - min(self.round_step_ms)) / self.median_ms
 
 
-def time_steps(
-    step: Callable[[], Any], wait: Callable[[], Any], method: Method, *, on_cpu: bool
-) -> Timing:
-    """Time a compiled `step`, which may be asynchronous: `wait` returns once all are done."""
+def time_round(step: Call, wait: Call = tuple, steps: int = 1) -> float:
+    """Milliseconds a step, on a device that is idle at the start and at the end.
 
-    def seconds_per_step(steps: int) -> float:
-        wait()
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        wait()
-        return (time.perf_counter() - start) / steps
-
-    estimate = seconds_per_step(WARMUP_STEPS)
-    steps = method.steps or max(2 if on_cpu else 20, math.ceil(MIN_ROUND_SECONDS / estimate))
-    return Timing(steps, [1000 * seconds_per_step(steps) for _ in range(method.rounds)])
-
-
-def time_calls(step: Callable[[], Any], wait: Callable[[], Any], calls: int) -> list[float]:
-    """Each one's milliseconds from an idle device until `wait` returns."""
-    wait()
-    times = []
-    for _ in range(calls):
-        start = time.perf_counter()
+    `step` may be asynchronous: `wait` returns once all are done.
+    """
+    start = time.perf_counter()
+    for _ in range(steps):
         step()
-        wait()
-        times.append(1000 * (time.perf_counter() - start))
-    return times
+    wait()
+    return 1000 * (time.perf_counter() - start) / steps
+
+
+def time_rounds(step: Call, wait: Call, rounds: int, steps: int = 1) -> Timing:
+    wait()
+    return Timing(steps, [time_round(step, wait, steps) for _ in range(rounds)])
+
+
+def time_steps(step: Call, wait: Call, method: Method, *, on_cpu: bool) -> Timing:
+    """Of a compiled `step`, after a warm-up."""
+    filling = 1000 * MIN_ROUND_SECONDS / time_rounds(step, wait, 1, WARMUP_STEPS).median_ms
+    steps = method.steps or max(2 if on_cpu else 20, math.ceil(filling))
+    return time_rounds(step, wait, method.rounds, steps)
+
+
+def time_batches(batches: Iterator[Any], workers: int, method: Method) -> Timing:
+    """Workers finish their batches in bursts, so every round takes the same number from each."""
+    workers, fetch = max(workers, 1), functools.partial(next, batches)
+    time_round(fetch, steps=2 * workers)  # starts the workers, and drains what they had ready
+    round_ms = 1000 * LOADER_ROUND_SECONDS
+    probe = workers  # so few may come straight from the queue, and make the rounds far too long
+    while not method.steps and (ms := time_round(fetch, steps=probe)) * probe < round_ms / 10:
+        probe *= 2
+    count = method.steps or round_ms / ms
+    return time_rounds(fetch, tuple, method.rounds, workers * math.ceil(count / workers))
 
 
 @dataclass(frozen=True)
@@ -69,11 +80,10 @@ class Measurement:
     """One implementation's train step."""
 
     implementation: str
-    images_per_second: float
+    images_per_second: Rate
     """Of the median round."""
     step_ms: float
-    spread: float
-    """The slowest round less the fastest, as a fraction of the median."""
+    spread: Spread
     round_step_ms: list[float]
     steps_per_round: int
     compile_seconds: float
@@ -97,7 +107,3 @@ class Measurement:
             steps_per_round=timing.steps_per_round,
             **rest,
         )
-
-
-def now() -> str:
-    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

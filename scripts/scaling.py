@@ -14,10 +14,12 @@ import jax
 
 from resnet_jax import cli
 from resnet_jax.baselines.workload import OURS, Workload
-from resnet_jax.benchmark import conditions, jax_step
+from resnet_jax.benchmark import jax_step
+from resnet_jax.benchmark.record import conditions
+from resnet_jax.benchmark.train import TrainBenchmark
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.config import override, public_settings
+from resnet_jax.config import override
 from resnet_jax.errors import Error
 from resnet_jax.timing import Method
 
@@ -32,14 +34,10 @@ def run(args: argparse.Namespace) -> None:
         result, machine = jax_step.measure(OURS, workload)
     if not cluster.leads:
         return
-    record = {
-        "format_version": conditions.FORMAT_VERSION,
-        "date": conditions.now(),
-        "machine": dataclasses.asdict(machine),
-        "settings": public_settings(config),
-        "processes": cluster.size,
-        "results": [dataclasses.asdict(result)],
-    }
+    step = TrainBenchmark(
+        **conditions(config, machine), num_classes=workload.num_classes, results=[result]
+    )
+    record = dataclasses.asdict(step) | {"processes": cluster.size}
     with args.results.open("a") as file:
         print(json.dumps(record), file=file)
     first = json.loads(args.results.read_text().splitlines()[0])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 from resnet_jax.baselines.torch_model import FromPixels, build_model
-from resnet_jax.baselines.torch_step import as_graph, start_torch, versions
-from resnet_jax.baselines.workload import Workload
-from resnet_jax.benchmark.forward import LAYERS, Forward, Inference, measure_all
+from resnet_jax.baselines.torch_step import as_graph, start_torch
+from resnet_jax.baselines.workload import LAYERS, Forward, Workload
 
 # `torch.compile`'s mode for each of ours, and whether we then capture the call in a graph.
 _MODES = {
@@ -86,10 +85,11 @@ def load_folded(workload: Workload, folder: Path) -> Any:
     return model
 
 
-def measure(
-    name: str, workload: Workload, batch_sizes: Sequence[int], folder: Path, *, on_cpu: bool
-) -> list[Inference]:
-    device, mode = start_torch(workload.config, on_cpu=on_cpu), name.removeprefix("torch-")
+def prepare(
+    mode: str, workload: Workload, sizes: int, folder: Path, *, on_cpu: bool
+) -> tuple[Callable[[np.ndarray], Forward], bool]:
+    """What readies a call, for up to `sizes` batch sizes, and whether that is a CUDA graph."""
+    device = start_torch(workload.config, on_cpu=on_cpu)
     compile_mode, graph = _MODES[mode]
     model = load_folded(workload, folder)
     predictor = Predictor(workload.config, CudnnResNet(model) if mode == "cudnn-graph" else model)
@@ -100,7 +100,7 @@ def measure(
         from torch._inductor import config as inductor
 
         inductor.freezing = True  # the weights are constants, as ours are
-        dynamo.recompile_limit = len(batch_sizes) + 8  # past it, a size would silently run eagerly
+        dynamo.recompile_limit = sizes + 8  # past it, a size would silently run eagerly
         predict = torch.compile(predictor, mode=compile_mode, dynamic=False)
     wait = torch.cpu.synchronize if on_cpu else torch.cuda.synchronize
     alive = []  # a graph holds only the address of its images
@@ -111,13 +111,11 @@ def measure(
         alive.append(plain)
         return Forward(call, wait, lambda: call().cpu().numpy())
 
-    cases = [(Inference(name, batch, graph, details=versions()), build) for batch in batch_sizes]
-    with torch.no_grad():
-        return measure_all(cases, workload, folder, None if on_cpu else _trace)
+    return build, graph
 
 
 @contextlib.contextmanager
-def _trace(folder: Path) -> Iterator[Path]:
+def trace(folder: Path) -> Iterator[Path]:
     with torch.profiler.profile() as profiler:
         yield (path := folder / "trace.json")
     profiler.export_chrome_trace(str(path))

@@ -1,6 +1,7 @@
 """torchvision's `ImageFolder` and `DataLoader`, making the same batches at its best settings."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,13 +9,12 @@ import torchvision
 from torchvision import transforms
 
 from input_pipeline.resources import usable_cpus
-from resnet_jax.benchmark.input_rate import InputRate, time_batches
 from resnet_jax.config import Config, DataConfig
-from resnet_jax.timing import Method, Timing
+from resnet_jax.timing import Method, Timing, time_batches
 
 
 def build_transform(data: DataConfig) -> Any:
-    """It ends at uint8, as ours does: normalising on the host would only slow the peer down."""
+    """It ends at uint8, as ours does: normalising on the host would only slow it down."""
     size = data.image_size
     steps = [transforms.RandomResizedCrop(size)]
     if data.crop != "resized":
@@ -26,8 +26,8 @@ def build_transform(data: DataConfig) -> Any:
     return transforms.Compose([*steps, transforms.PILToTensor()])
 
 
-def measure(config: Config, method: Method, folder: str) -> InputRate:
-    """Try each worker count for a round, and then time the best."""
+def measure(config: Config, method: Method, folder: Path) -> tuple[Timing, int, dict[str, Any]]:
+    """Try each worker count for a round. Returns the best one's timing, it, and details."""
     dataset = torchvision.datasets.ImageFolder(
         folder, build_transform(config.data), allow_empty=True
     )
@@ -46,11 +46,6 @@ def measure(config: Config, method: Method, folder: str) -> InputRate:
     counts = sorted({0, cores - 1, cores, cores + (cores + 1) // 2, 2 * cores})
     tried = {n: time_with(n, Method(1, method.steps)).median_ms for n in counts}
     best = min(tried, key=tried.__getitem__)
-    return InputRate.of(
-        "torch-dataloader",
-        time_with(best, method),
-        config.batch_size,
-        best,
-        torch=torch.__version__,
-        images_per_second_by_workers={n: 1000 * config.batch_size / ms for n, ms in tried.items()},
-    )
+    rates = {workers: 1000 * config.batch_size / ms for workers, ms in tried.items()}
+    details = {"torch": str(torch.__version__), "images_per_second_by_workers": rates}
+    return time_with(best, method), best, details

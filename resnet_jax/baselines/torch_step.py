@@ -1,4 +1,4 @@
-"""Time the PyTorch peer in one of its modes, each at the best settings that we know."""
+"""Time the PyTorch baseline in one of its modes, each at the best settings that we know."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from resnet_jax.errors import RunError
 from resnet_jax.gpu import amd_smi, nvml
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.sensors import PowerMeter, Readers
-from resnet_jax.timing import WARMUP_STEPS, Measurement, time_steps
+from resnet_jax.timing import WARMUP_STEPS, Measurement, time_round, time_steps
 
 # `torch.compile`'s mode for each of ours, and whether we then capture the whole step in a graph.
 _MODES = {
@@ -45,7 +45,7 @@ def start_torch(config: Config, *, on_cpu: bool) -> str:
 
 
 def versions() -> dict[str, Any]:
-    return {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
+    return {"torch": str(torch.__version__), "cudnn": torch.backends.cudnn.version()}
 
 
 def measure(
@@ -118,15 +118,15 @@ def _sensors() -> Readers:
 
 def _trace(step: Step, wait: Callable[[], None], steps: int, path: Path) -> float:
     """Returns a traced step's time in milliseconds."""
+
+    def marked() -> None:
+        with torch.profiler.record_function("step"):
+            step()
+
     with torch.profiler.profile() as profiler:
-        start = time.perf_counter()
-        for _ in range(steps):
-            with torch.profiler.record_function("step"):
-                step()
-        wait()
-        seconds = time.perf_counter() - start
+        step_ms = time_round(marked, wait, steps)
     profiler.export_chrome_trace(str(path))
-    return 1000 * seconds / steps
+    return step_ms
 
 
 def as_graph(step: Step) -> Step:

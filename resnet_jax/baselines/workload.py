@@ -1,11 +1,13 @@
 """The work that every implementation is given."""
 
 import importlib.util
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from resnet_jax.config import Config
+from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import InputError
 from resnet_jax.networks import BOXES_PER_IMAGE, NETWORKS
 from resnet_jax.timing import Method
@@ -16,6 +18,8 @@ TORCH_MODES = ("eager", "compile", "reduce-overhead", "cuda-graph", "max-autotun
 DEFAULT_TORCH_MODES = TORCH_MODES[:4]  # max-autotune compiles for many minutes
 CPU_TORCH_MODES = TORCH_MODES[:2]
 
+LAYERS = "layers.npz"
+"""The weights for inference, as `<conv or norm>/<its place in the network>/<leaf>`."""
 RATE = 1e-3
 """The learning rate while timing: low enough for every recipe to stay finite with no warm-up."""
 
@@ -26,6 +30,10 @@ class Workload:
     num_classes: int
     method: Method
     max_devices: int | None = None
+
+    def without_code(self) -> "Workload":
+        """For PyTorch's process, in which running the recipe again would import JAX."""
+        return replace(self, config=override(Config(), settings(self.config)))
 
     def synthetic_batch(self, rows: int | None = None) -> tuple[np.ndarray, ...]:
         """Random uint8 images and labels. A card multiplies zeros faster than real data.
@@ -45,20 +53,23 @@ class Workload:
         return images, labels, np.concatenate([corners, corners + sides], -1).astype(np.float32)
 
 
+class Forward(NamedTuple):
+    """A forward pass that is ready to run, on images that are on the device."""
+
+    call: Callable[[], Any]
+    wait: Callable[[], Any]
+    logits: Callable[[], np.ndarray]
+
+
 def classes_of(config: Config) -> int:
     """Of synthetic data."""
     return config.model.num_classes or config.data.synthetic_classes
 
 
-def require_torch(config: Config | None = None) -> None:
-    """That the peer is installed and, given a config, can do the same train step."""
-    if config and config.optimizer.accumulate > 1:
-        raise InputError("The PyTorch peer takes a batch whole. Leave optimizer.accumulate at 1.")
-    if config and (config.model.freeze_backbone or config.train_size != config.data.image_size):
-        raise InputError(
-            "The PyTorch peer trains every layer, on images as they come. Set "
-            "model.freeze_backbone=false and resizing.end=0, with the size in data.image_size."
-        )
+def require_torch(config: Config | None = None, *, training: bool = True) -> None:
+    """That PyTorch is installed and, given a config, can do the same mathematics."""
+    if config and (reason := _why_not_torch(config, training=training)):
+        raise InputError(f"The PyTorch baseline {reason}, or leave out --against torch.")
     if config and config.model.name == "inception4" and not importlib.util.find_spec("timm"):
         raise InputError(
             "PyTorch's Inception v4 is timm's: make install EXTRAS=torch, or pip install timm."
@@ -68,3 +79,23 @@ def require_torch(config: Config | None = None) -> None:
             "--against torch needs the torch extra: make install EXTRAS=torch, "
             "or pip install torch torchvision."
         )
+
+
+def _why_not_torch(config: Config, *, training: bool) -> str | None:
+    optimizer = config.optimizer
+    if parts := [part for part in config.custom_parts if training or part == "model.build"]:
+        return f"cannot run the recipe's own {' and '.join(parts)}. Use a recipe without"
+    if not training:
+        return None
+    if optimizer.name not in ("sgd", "adamw"):
+        return f"has sgd and adamw, but not {optimizer.name}. Set optimizer.name to one of them"
+    if optimizer.clip_norm or optimizer.ema:
+        return "neither clips nor averages. Set optimizer.clip_norm=0 and optimizer.ema=0"
+    if optimizer.accumulate > 1:
+        return "takes a batch whole. Set optimizer.accumulate=1"
+    if config.model.freeze_backbone or config.train_size != config.data.image_size:
+        return (
+            "trains every layer, on images as they come. Set model.freeze_backbone=false and "
+            "resizing.end=0, with the size in data.image_size"
+        )
+    return None

@@ -1,4 +1,4 @@
-"""One train step at one size, measured alone, as a row that also says how it ended."""
+"""One train step at one size, measured in a subprocess, as a row that also says how it ended."""
 
 import dataclasses
 import logging
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from resnet_jax.baselines.workload import CPU_TORCH_MODES, FLAX, OURS, Workload
-from resnet_jax.benchmark.faults import Status, public, status_of
-from resnet_jax.benchmark.isolated import measure_alone
-from resnet_jax.config import override
-from resnet_jax.errors import RunError
+from resnet_jax.baselines.workload import CPU_TORCH_MODES, FLAX, OURS, Workload, require_torch
+from resnet_jax.cluster import child
+from resnet_jax.config import Config, override
+from resnet_jax.errors import InputError, RunError
+from resnet_jax.records import Count, Machine, Rate, Spread, Status, failure
 from resnet_jax.timing import Measurement
 
 log = logging.getLogger(__name__)
@@ -21,15 +21,15 @@ log = logging.getLogger(__name__)
 class Case:
     implementation: str
     model: str
-    image_size: int
+    image_size: Count
     precision: str
-    batch_size: int
+    batch_size: Count
     """Over all devices."""
-    devices: int
+    devices: Count
     variables: str
 
     def __str__(self) -> str:
-        several = f" on {self.devices} devices, {self.variables}" * (self.devices > 1)
+        several = f" on {self.devices} devices, {self.variables}" if self.devices > 1 else ""
         return (
             f"{self.implementation}: {self.model}, {self.precision}, "
             f"batch {self.batch_size}{several}"
@@ -41,8 +41,8 @@ class Result(Case):
     """The figures are those of `Measurement`, and are None unless `status` is `ok`."""
 
     status: Status = "ok"
-    images_per_second: float | None = None
-    spread: float | None = None
+    images_per_second: Rate | None = None
+    spread: Spread | None = None
     step_ms: float | None = None
     peak_memory_bytes: int | None = None
     watts: float | None = None
@@ -60,40 +60,88 @@ class Result(Case):
         return Case(*(getattr(self, spec.name) for spec in dataclasses.fields(Case)))
 
 
-def implementations(
-    against: Sequence[str], torch_modes: Sequence[str], *, on_cpu: bool
+def baselines(
+    config: Config, against: Sequence[str], torch_modes: Sequence[str], *, training: bool = True
 ) -> list[str]:
-    """Ours first. A CPU has no CUDA graphs."""
-    modes = torch_modes if "torch" in against else ()
-    if skipped := [mode for mode in modes if on_cpu and mode not in CPU_TORCH_MODES]:
-        log.info(f"Skipping PyTorch's {', '.join(skipped)}: CUDA graphs need a GPU.")
-    peers = [f"torch-{mode}" for mode in modes if mode not in skipped]
-    return [OURS, *peers, *[FLAX] * (FLAX in against)]
+    """Their names. Raises `InputError` if one cannot do the same work."""
+    names = []
+    if "torch" in against:
+        require_torch(config, training=training)
+        names += [f"torch-{mode}" for mode in torch_modes]
+    if FLAX in against and config.model.build:
+        raise InputError(
+            "The recipe's own model runs as stock Flax already, so --against flax would time the "
+            "same program again. Leave it out."
+        )
+    return [*names, FLAX] if FLAX in against else names
 
 
-def require_sound(result: Measurement, parameters: int) -> None:
-    if not math.isfinite(result.final_loss):
-        raise RunError(f"{result.implementation}'s loss is not finite, so its time does not count.")
-    if result.parameters != parameters:
-        raise RunError(f"It has {result.parameters:,} parameters, and ours has {parameters:,}.")
+def any_torch(names: Sequence[str]) -> bool:
+    return any(name.startswith("torch-") for name in names)
 
 
-def run_case(
-    case: Case, workload: Workload, machine: dict[str, Any], parameters: int | None
-) -> Result:
-    """`workload` is the case's, and `parameters` the count that its network must have."""
-    if case.implementation == FLAX:
+def skipped(names: Sequence[str], machine: Machine) -> dict[str, str]:
+    """Those that the machine cannot run, each with the reason."""
+    on_a_cpu = [f"torch-{mode}" for mode in CPU_TORCH_MODES]
+    graphs = (name for name in names if name.startswith("torch-") and name not in on_a_cpu)
+    return dict.fromkeys(graphs, "CUDA graphs need a GPU") if machine.is_cpu else {}
+
+
+def implementations(names: Sequence[str], machine: Machine) -> list[str]:
+    """Ours, and the baselines that the machine can run."""
+    for name, reason in (left_out := skipped(names, machine)).items():
+        log.info(f"Skipping {name}: {reason}.")
+    return [OURS, *(name for name in names if name not in left_out)]
+
+
+def whole_machine() -> Machine:
+    """In a subprocess, since it starts JAX."""
+    import jax
+
+    from resnet_jax.gpu.devices import data_mesh
+    from resnet_jax.gpu.machine import describe_machine
+
+    data_mesh(1, 1)  # it explains a back end that cannot start
+    return describe_machine(data_mesh(jax.device_count()))
+
+
+def measure_step(
+    name: str, workload: Workload, on_cpu: bool = False, parameters: int | None = None
+) -> tuple[Measurement, Machine | None]:
+    """And from JAX the machine. `on_cpu` tells PyTorch where JAX ran."""
+    if name == FLAX:
         stock = override(workload.config, {"model.kernels": "reference"})
         workload = dataclasses.replace(workload, config=stock)
+    workload = workload.without_code() if any_torch([name]) else workload
+    found, machine = child.call(time_step, name, workload, on_cpu)
+    if not math.isfinite(found.final_loss):
+        raise RunError(f"{name}'s loss is not finite, so its time does not count.")
+    if parameters and found.parameters != parameters:
+        raise RunError(f"It has {found.parameters:,} parameters, and ours has {parameters:,}.")
+    return found, machine
+
+
+def time_step(name: str, workload: Workload, on_cpu: bool) -> tuple[Measurement, Machine | None]:
+    """In a subprocess, which imports JAX or PyTorch but never both."""
+    if any_torch([name]):
+        from resnet_jax.baselines import torch_step
+
+        return torch_step.measure(name.removeprefix("torch-"), workload, on_cpu=on_cpu), None
+    from resnet_jax.benchmark import jax_step
+
+    return jax_step.measure(name, workload)
+
+
+def run_case(case: Case, workload: Workload, machine: Machine, parameters: int | None) -> Result:
+    """`workload` is the case's, and `parameters` the count that its network must have."""
     try:
-        found, _ = measure_alone(case.implementation, workload, on_cpu=machine["device"] == "cpu")
-        require_sound(found, parameters or found.parameters)
+        found, _ = measure_step(case.implementation, workload, machine.is_cpu, parameters)
     except RunError as error:
-        status = status_of(str(error))
-        log.info(f"  {status}: {error}")
-        return Result(**vars(case), status=status, message=public(str(error)))
+        result = Result(**vars(case), **failure(str(error)))
+        log.info(f"  {result.status}: {error}")
+        return result
     log.info(f"  {found.images_per_second:,.1f} images/s")
-    watts = None if machine.get("mig") else found.watts  # the sensor is the whole card's
+    watts = None if machine.mig else found.watts  # the sensor is the whole card's
     return Result(
         **vars(case),
         images_per_second=found.images_per_second,

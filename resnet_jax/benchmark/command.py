@@ -2,23 +2,26 @@
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from resnet_jax import cli
 from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, TORCH_MODES, Workload, classes_of
 from resnet_jax.benchmark import forward as inference
+from resnet_jax.benchmark import page
 from resnet_jax.benchmark import suite_command as suite
+from resnet_jax.benchmark.cases import baselines
 from resnet_jax.benchmark.infer import bench_infer
-from resnet_jax.benchmark.infer_page import infer_document
-from resnet_jax.benchmark.keeping import RecordFile, signals_interrupt
-from resnet_jax.benchmark.page import print_input_benchmark, print_train_benchmark
+from resnet_jax.benchmark.input import bench_input
+from resnet_jax.benchmark.record import B, Progress, RecordFile
 from resnet_jax.benchmark.scan import LARGEST_BATCH, bench_scan
 from resnet_jax.benchmark.suite_page import scan_document
 from resnet_jax.benchmark.train import bench_train
+from resnet_jax.cluster.preemption import signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import Interrupted
+from resnet_jax.report.document import Document
 from resnet_jax.report.terminal import print_document
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
@@ -26,7 +29,6 @@ from resnet_jax.timing import Method
 from resnet_jax.training.command import read_measured_config
 
 _USUAL_STEPS = "20, or enough for half a second"
-_NOTHING_YET = "Nothing had been measured yet."
 _WORKDIR = "the record goes to DIR-bench (default: checkpoints/<recipe>)"
 _DATA = "a data set's folder, read only for its class count"
 
@@ -79,14 +81,14 @@ def add_parser(commands: Any) -> None:
 
 
 def _add_shared_arguments(
-    parser: argparse.ArgumentParser, peers: tuple[str, ...], default_steps: str
+    parser: argparse.ArgumentParser, others: tuple[str, ...], default_steps: str
 ) -> None:
     parser.add_argument(
         "--against",
         type=cli.list_of(("torch", "flax")),
         default=[],
-        metavar=",".join(peers),
-        help="also time these peers, each in its own process",
+        metavar=",".join(others),
+        help="also time these baselines, each in its own process",
     )
     count: dict[str, Any] = {"type": cli.positive, "metavar": "N"}
     parser.add_argument("--rounds", default=5, help="timed rounds (default: 5)", **count)
@@ -115,72 +117,61 @@ def _sizes(text: str) -> list[int]:
 
 def run_input(args: argparse.Namespace) -> int:
     config = cli.read_config(args)
-    file = _record_file(config)
     if "flax" in args.against:
         log.info("Flax has no loader of its own to time.")
-    from resnet_jax.benchmark.input import bench_input
-
     method, torch = Method(args.rounds, args.steps), "torch" in args.against
-    record = bench_input(config, method, against_torch=torch, originals=args.originals)
-    print_input_benchmark(record, cli.console(stderr=args.json))
-    file.publish(record, as_json=args.json)
-    return 0
+    records = bench_input(config, method, against_torch=torch, originals=args.originals)
+    return _run(records, page.input_document, config, args)
 
 
 def run_train(args: argparse.Namespace) -> int:
-    if args.batch_sizes is not None:
-        return _run_scan(args)
-    workload, file = _read_workload(args)
-    with signals_interrupt(_NOTHING_YET):
-        record = bench_train(workload, args.against, args.torch_modes, file.save)
-    print_train_benchmark(record, cli.console(stderr=args.json))
-    file.publish(record, as_json=args.json)
-    return Interrupted.exit_status if record.not_measured else int(bool(record.failed))
-
-
-def _run_scan(args: argparse.Namespace) -> int:
-    workload, file = _read_workload(args)
-    with signals_interrupt(_NOTHING_YET):
-        scan = bench_scan(workload, _batch_sizes(args), args.against, args.torch_modes, file.save)
-    print_document(scan_document(scan), cli.console(stderr=args.json), whole=True)
-    file.publish(scan, as_json=args.json)
-    return Interrupted.exit_status if scan.not_measured else _status(scan.results)
+    workload = _read_workload(args)
+    config, others = workload.config, baselines(workload.config, args.against, args.torch_modes)
+    if args.batch_sizes is None:
+        return _run(bench_train(workload, others), page.train_document, config, args)
+    return _run(bench_scan(workload, _batch_sizes(args), others), scan_document, config, args)
 
 
 def run_infer(args: argparse.Namespace) -> int:
-    workload, file = _read_workload(args)
-    given = [workload.config.batch_size] * ("batch_size" in cli.changes(args))
-    sizes, peers = _batch_sizes(args) or given, (args.against, args.torch_modes)
-    with signals_interrupt(_NOTHING_YET):
-        record = bench_infer(workload, sizes, args.back_ends, *peers, file.save)
-    print_document(infer_document(record), cli.console(stderr=args.json), whole=True)
-    file.publish(record, as_json=args.json)
-    return Interrupted.exit_status if record.not_measured else _status(record.results)
+    workload = _read_workload(args)
+    config = workload.config
+    given = [config.batch_size] if "batch_size" in cli.changes(args) else []
+    others = baselines(config, args.against, args.torch_modes, training=False)
+    records = bench_infer(workload, _batch_sizes(args) or given, args.back_ends, others)
+    return _run(records, page.infer_document, config, args)
 
 
-def _read_workload(args: argparse.Namespace) -> tuple[Workload, RecordFile]:
+def _run(
+    records: Progress[B], draw: Callable[[B], Document], config: Config, args: argparse.Namespace
+) -> int:
+    """The record goes beside the run's work folder, which a benchmark never touches."""
+    folder = Path(f"{paths.work_folder(config)}-bench")
+    data = [cli.user_path(config.data.path)] if config.data.path else []
+    Guard(sealed=data).check_folder(folder, "--workdir")
+    file = RecordFile(folder)
+    with signals_interrupt("Nothing had been measured yet."):
+        record = file.save_each(records)
+    print_document(draw(record), cli.console(stderr=args.json), whole=True)
+    if file.save(record):  # again, since a signal may have cut the last save short
+        log.info(f"Saved as {file.path}")
+    if args.json:
+        print(cli.to_json(record))
+    if record.not_measured:
+        return Interrupted.exit_status
+    # Running out of memory is a finding, unless nothing else was found.
+    endings = {getattr(result, "status", "ok") for result in record.results}
+    return int("failed" in endings or "ok" not in endings or bool(getattr(record, "failed", None)))
+
+
+def _read_workload(args: argparse.Namespace) -> Workload:
     config = read_measured_config(args)
-    file, num_classes = _record_file(config), classes_of(config)
+    num_classes = classes_of(config)
     if "data.path" in cli.changes(args):
         from resnet_jax.training.data import find_dataset
 
         num_classes = len(find_dataset(config).classes)
-    return Workload(config, num_classes, Method(args.rounds, args.steps)), file
+    return Workload(config, num_classes, Method(args.rounds, args.steps))
 
 
 def _batch_sizes(args: argparse.Namespace) -> list[int]:
     return sorted({size for sizes in args.batch_sizes for size in sizes})
-
-
-def _status(results: Sequence[Any]) -> int:
-    """Running out of memory is a finding, unless nothing else was found."""
-    endings = {result.status for result in results}
-    return int("failed" in endings or "ok" not in endings)
-
-
-def _record_file(config: Config) -> RecordFile:
-    """Beside the run's work folder, which a benchmark never touches."""
-    folder = Path(f"{paths.work_folder(config)}-bench")
-    data = [cli.user_path(config.data.path)] if config.data.path else []
-    Guard(sealed=data).check_folder(folder, "--workdir")
-    return RecordFile(folder)

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from resnet_jax.baselines.workload import OURS
-from resnet_jax.benchmark import conditions
-from resnet_jax.benchmark.score import Score
-from resnet_jax.benchmark.scores import Host, Scores, read_scores
+from resnet_jax.benchmark.scores import Score, read_scores
+from resnet_jax.benchmark.suite import SUITE_FILE
 from resnet_jax.errors import InputError
+from resnet_jax.hardware.record import Hardware
+from resnet_jax.records import FORMAT_VERSION, Machine
 
 MOST_FILES = 64
 
 
 @dataclass(frozen=True)
-class Source:
+class ResultFile:
     name: str
     date: str
-    machine: Host
+    machine: Machine
     not_measured: list[str] = field(default_factory=list)
     """What an unfinished run lacks."""
     verdict: str | None = None
@@ -49,7 +50,7 @@ Row = list[Entry]
 
 @dataclass(frozen=True)
 class Comparison:
-    sources: list[Source]
+    sources: list[ResultFile]
     same_code: list[Row]
     """One task, setup and implementation, with the same kernels and effective precision."""
     best: list[Row]
@@ -63,7 +64,7 @@ class Comparison:
     """Our cases in the first file that a later one lacks."""
     regressions: list[Entry]
     kind: str = "comparison"
-    format_version: int = conditions.FORMAT_VERSION
+    format_version: int = FORMAT_VERSION
 
     @property
     def passes(self) -> bool:
@@ -75,12 +76,20 @@ class Comparison:
 def compare(paths: Sequence[Path], threshold_percent: float | None = None) -> Comparison:
     if len(paths) > MOST_FILES:
         raise InputError(f"There are {len(paths):,} files, and compare takes up to {MOST_FILES}.")
-    read = [read_scores(path) for path in paths]
-    files = dict(zip(_names(read), read, strict=True))
+    sources, files = [], {}
+    for name, path in zip(_names(paths), paths, strict=True):
+        record, files[name] = read_scores(path)
+        if isinstance(record, Hardware):
+            failed = [str(check) for check in record.checks if check.status == "fail"]
+            sources.append(
+                ResultFile(name, record.date, record.machine, [], record.verdict, failed)
+            )
+        else:
+            sources.append(ResultFile(name, record.date, record.system, record.not_measured))
     alike: dict[object, Row] = {}
     fastest: dict[str, dict[str, Entry]] = {}
-    for name, file in files.items():
-        for score in file.scores:
+    for name, scores in files.items():
+        for score in scores:
             known = fastest.get(score.task, {}).get(name)
             if score.speed > (known.score.speed if known else 0):
                 fastest.setdefault(score.task, {})[name] = Entry(name, score)
@@ -88,16 +97,13 @@ def compare(paths: Sequence[Path], threshold_percent: float | None = None) -> Co
             alike.setdefault(key, []).append(Entry(name, score))
     shared = {key: row for key, row in alike.items() if len(row) > 1 and row[0].score.rate}
     pairs, missing = _pairs(files)
-    if threshold_percent is not None and not (pairs or any(f.failed_checks for f in read[1:])):
+    if threshold_percent is not None and not (pairs or any(f.failed_checks for f in sources[1:])):
         raise InputError(
             "--threshold needs a baseline, and then files that have one of its cases: the same "
             "task, precision, batch and devices. These have none in common."
         )
     return Comparison(
-        sources=[
-            Source(name, file.date, file.host, file.not_measured, file.verdict, file.failed_checks)
-            for name, file in files.items()
-        ],
+        sources=sources,
         same_code=[_with_ratios(row) for row in shared.values()],
         best=[_with_ratios(list(row.values())) for row in fastest.values()],
         unmatched=[entry for key, row in alike.items() if key not in shared for entry in row],
@@ -122,14 +128,14 @@ def _with_ratios(row: Row) -> Row:
     return [row[0], *(_against(row[0].score, entry) for entry in row[1:])]
 
 
-def _pairs(files: dict[str, Scores]) -> tuple[list[Entry], int]:
+def _pairs(files: dict[str, list[Score]]) -> tuple[list[Entry], int]:
     """Whatever kernels ran: a change of kernels that loses speed is a regression too."""
     (_, first), *later = files.items()
-    base = {s.key: s for s in first.scores if s.rate and s.implementation.startswith(OURS)}
+    base = {s.key: s for s in first if s.rate and s.implementation.startswith(OURS)}
     pairs = [
         _against(base[score.key], Entry(name, score))
-        for name, file in later
-        for score in file.scores
+        for name, scores in later
+        for score in scores
         if score.key in base
     ]
     return pairs, len(base) * len(later) - len(pairs)
@@ -140,9 +146,9 @@ def _regressed(entry: Entry, percent: float) -> bool:
     return entry.loss is None or (round(100 * entry.loss, 9) > percent and not entry.within_noise)
 
 
-def _names(files: Sequence[Scores]) -> list[str]:
+def _names(paths: Sequence[Path]) -> list[str]:
     """The file's name, or a suite's folder's. Those that would be the same get a number."""
-    paths = [file.path.absolute() for file in files]
+    paths = [(path / SUITE_FILE if path.is_dir() else path).absolute() for path in paths]
     names = [path.parent.name if path.stem == "suite" else path.stem for path in paths]
     if max(Counter(names).values()) == 1:
         return names

@@ -8,12 +8,11 @@ from typing import Any
 from resnet_jax import cli
 from resnet_jax.benchmark.compare import compare
 from resnet_jax.benchmark.compare_page import comparison_document
-from resnet_jax.benchmark.records import SUITE_FILE
+from resnet_jax.benchmark.suite import SUITE_FILE
 from resnet_jax.errors import InputError
 from resnet_jax.report.markdown import render_markdown
 from resnet_jax.report.recognise import is_comparison
 from resnet_jax.storage import paths
-from resnet_jax.sweep.records import is_sweep
 
 
 def add_parser(commands: Any) -> None:
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 def _refuse_other_folder(path: Path) -> None:
     if not os.path.isdir(path) or os.path.exists(path / SUITE_FILE):
         return
-    if os.path.exists(path / paths.RUN_CONFIG) or is_sweep(path):
+    if any(os.path.exists(path / name) for name in (paths.RUN_CONFIG, paths.SWEEP_PLAN)):
         raise InputError(f"{path} is a work folder. resnet-jax report puts those side by side.")
     if any(path.glob("*.json")):
         raise InputError(f"{path} is not a suite's folder. Give its files: {path}/*.json")

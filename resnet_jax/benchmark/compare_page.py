@@ -1,13 +1,12 @@
 """A comparison as tables and charts."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from resnet_jax.benchmark.compare import Comparison, Entry, Row
-from resnet_jax.benchmark.score import IMAGES, Score
-from resnet_jax.benchmark.system import system_facts, unfinished
+from resnet_jax.benchmark.record import unfinished
+from resnet_jax.benchmark.scores import IMAGES, Score
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
 
 _RATIO = {"Ratio": ".2f", "Noise": ""}
@@ -68,13 +67,13 @@ def _verdicts(comparison: Comparison) -> list[str]:
     first, *later = (source.name for source in comparison.sources)
     verdicts = [f"{s.name} failed its checks." for s in comparison.sources if s.failed_checks]
     verdicts += [
-        f"{unfinished(source.not_measured, source.name)} Its best is the best so far."
+        f"{sentence} Its best is the best so far."
         for source in comparison.sources
-        if source.not_measured
+        for sentence in unfinished(source.not_measured, source.name)
     ]
     verdicts += [_same_code(comparison, name, first) for name in later]
     if (percent := comparison.threshold_percent) is not None:
-        missing = f" Not measured again: {comparison.not_checked}." * bool(comparison.not_checked)
+        missing = f" Not measured again: {count}." if (count := comparison.not_checked) else ""
         verdicts.append(
             f"Regressions of more than {percent:g}%: {len(comparison.regressions)} of "
             f"{comparison.checked} checked.{missing}"
@@ -101,7 +100,8 @@ def _same_code(comparison: Comparison, name: str, first: str) -> str:
     everything = (e for row in (*comparison.same_code, comparison.unmatched) for e in row)
     others = sum(entry.source == name for entry in everything) - len(entries)
     notes = [cases, f"{sum(entry.within_noise for entry in entries)} within the noise"]
-    notes += [f"{others} more cannot be compared"] * bool(others)
+    if others:
+        notes.append(f"{others} more cannot be compared")
     return f"On the same code, {name} {speed} ({'; '.join(notes)})."
 
 
@@ -112,8 +112,7 @@ def _part(score: Score) -> str:
 
 def _machines(comparison: Comparison) -> Table:
     facts = [
-        system_facts(dataclasses.asdict(source.machine))
-        | {"Date": source.date[:10], "Verdict": source.verdict}
+        source.machine.facts() | {"Date": source.date[:10], "Verdict": source.verdict}
         for source in comparison.sources
     ]
     rows = [[part, *(one[part] for one in facts)] for part in facts[0]]
@@ -125,7 +124,7 @@ def _machines(comparison: Comparison) -> Table:
 def _setup(entry: Entry) -> str:
     score = entry.score
     effective = score.effective_precision
-    other = f" (computed as {effective})" * (effective not in score.task + score.setup)
+    other = "" if effective in score.task + score.setup else f" (computed as {effective})"
     return f"{score.implementation}, {score.setup}{other}"
 
 
@@ -136,14 +135,8 @@ def _title(entry: Entry) -> str:
 def _line(entry: Entry) -> list[Any]:
     score = entry.score
     figures = [score.rate, score.unit, score.spread] if score.rate else [None] * 3
-    return [
-        score.task,
-        _setup(entry),
-        entry.source,
-        *figures,
-        entry.ratio,
-        "~" * entry.within_noise,
-    ]
+    noise = "~" if entry.within_noise else ""
+    return [score.task, _setup(entry), entry.source, *figures, entry.ratio, noise]
 
 
 def _loss(entry: Entry) -> str:
@@ -174,7 +167,7 @@ def _figures(comparison: Comparison, names: list[str]) -> list[Figure]:
 def _chart(score: Score) -> tuple[str, str]:
     """Its title and axis. Each part of the hardware has its own: memory would dwarf a link."""
     title = ": ".join(filter(None, ("Each file's best", _part(score))))
-    return title, score.unit + " (lower is better)" * score.lower_is_better
+    return title, f"{score.unit} (lower is better)" if score.lower_is_better else score.unit
 
 
 def _bars(rows: Sequence[Row], names: list[str], lengths: list[list[float]]) -> list[Series]:

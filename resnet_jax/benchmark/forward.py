@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from resnet_jax.baselines.workload import OURS, Workload
-from resnet_jax.benchmark.faults import Status, public, status_of
+from resnet_jax.baselines.workload import OURS, Forward, Workload
 from resnet_jax.errors import summarise
-from resnet_jax.profiling.timeline import Timeline
+from resnet_jax.profiling.intervals import union
 from resnet_jax.profiling.traces import read_trace
-from resnet_jax.timing import WARMUP_STEPS, time_calls, time_steps
+from resnet_jax.records import Count, Rate, Spread, Status, failure
+from resnet_jax.timing import WARMUP_STEPS, time_rounds, time_steps
 
 BACK_ENDS = {
     "ours": OURS,
@@ -34,8 +34,6 @@ DEFAULT_TORCH_MODES = ("eager", "cuda-graph", "cudnn-graph")
 
 SAMPLE = "sample.npz"
 """`images` and their true `logits`."""
-LAYERS = "layers.npz"
-"""The weights, as `<conv or norm>/<its place in the network>/<leaf>`."""
 UNTRACED = "untraced.json"
 """The results before any tracing, in case a profiler takes the process down."""
 TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
@@ -76,13 +74,13 @@ class Latency:
 @dataclass(frozen=True)
 class Inference:
     implementation: str
-    batch_size: int
+    batch_size: Count
     cuda_graph: bool
     status: Status = "ok"
     message: str | None = None
-    images_per_second: float | None = None
+    images_per_second: Rate | None = None
     """With calls queued back to back."""
-    spread: float | None = None
+    spread: Spread | None = None
     latency_ms: Latency | None = None
     kernel_ms: float | None = None
     """How long the device is busy in a call. The rest of the median latency is `gap_ms`."""
@@ -93,13 +91,11 @@ class Inference:
     compile_seconds: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
-
-class Forward(NamedTuple):
-    """Ready to run, on images that are on the device."""
-
-    call: Callable[[], Any]
-    wait: Callable[[], Any]
-    logits: Callable[[], np.ndarray]
+    @property
+    def label(self) -> str:
+        """A PyTorch mode's name says whether it has a graph."""
+        silent = self.cuda_graph and not self.implementation.startswith("torch")
+        return f"{self.implementation} + graph" if silent else self.implementation
 
 
 Build = Callable[[np.ndarray], Forward]
@@ -122,13 +118,11 @@ def measure_all(
         try:
             start = time.perf_counter()
             forward = build(images[rows])
-            time_calls(forward.call, forward.wait, WARMUP_STEPS)
+            time_rounds(forward.call, forward.wait, WARMUP_STEPS)
             case = dataclasses.replace(case, compile_seconds=time.perf_counter() - start)
             timed.append((_time(case, forward, truth[rows], workload, on_cpu=not trace), forward))
         except Exception as error:  # one batch size or mode must not take the others along
-            message = public(summarise(error))
-            status = status_of(message)
-            timed.append((dataclasses.replace(case, status=status, message=message), None))
+            timed.append((dataclasses.replace(case, **failure(summarise(error))), None))
     (folder / UNTRACED).write_text(json.dumps([dataclasses.asdict(case) for case, _ in timed]))
     return [_split(case, run, trace) if run and trace else case for case, run in timed]
 
@@ -139,9 +133,8 @@ def _time(
     method = workload.method
     timing = time_steps(forward.call, forward.wait, method, on_cpu=on_cpu)
     calls = max(method.rounds if on_cpu else _LEAST_CALLS, int(_LATENCY_MS / timing.median_ms))
-    times = time_calls(
-        forward.call, forward.wait, method.rounds * method.steps if method.steps else calls
-    )
+    calls = method.rounds * method.steps if method.steps else calls
+    times = time_rounds(forward.call, forward.wait, calls).round_step_ms
     distances = np.linalg.norm(forward.logits() - truth, axis=1) / np.linalg.norm(truth, axis=1)
     error, allowed = float(distances.max()), TOLERANCES[workload.config.precision]
     if not error <= allowed:
@@ -162,26 +155,18 @@ def _split(case: Inference, forward: Forward, trace: Trace) -> Inference:
     try:
         with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
             with trace(Path(folder)) as path:
-                time_calls(forward.call, forward.wait, _TRACED_CALLS)
+                time_rounds(forward.call, forward.wait, _TRACED_CALLS)
             timeline = read_trace(path)
     except Exception as error:  # some clusters forbid tracing
         log.warning(f"No kernel time for {case.implementation}. {summarise(error)}")
         return case
     if not len(timeline.kernels):
         return case
-    kernel_ms = busy_ms(timeline) / _TRACED_CALLS
+    busy = union(*((work.start, work.end) for work in (timeline.kernels, timeline.copies)))
+    kernel_ms = busy.length / 1e6 / _TRACED_CALLS
     return dataclasses.replace(
         case,
         kernel_ms=kernel_ms,
         gap_ms=max(case.latency_ms.median - kernel_ms, 0.0),
         kernels_per_call=len(timeline.kernels) / _TRACED_CALLS,
     )
-
-
-def busy_ms(timeline: Timeline) -> float:
-    """Kernels and copies that overlap count once."""
-    groups = (timeline.kernels, timeline.copies)
-    start, end = np.concatenate([[g.start, g.end] for g in groups], axis=1)
-    order = np.argsort(start)
-    start, reached = start[order], np.maximum.accumulate(end[order])
-    return float((reached - np.maximum(start, np.append(start[:1], reached[:-1]))).sum()) / 1e6

@@ -1,43 +1,52 @@
 """`bench input`: the loader alone, beside PyTorch's on the same cores."""
 
-import dataclasses
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from input_pipeline.index import Dataset
-from resnet_jax.baselines.workload import require_torch
-from resnet_jax.benchmark import conditions
-from resnet_jax.benchmark.input_rate import InputRate
-from resnet_jax.benchmark.isolated import measure_input_alone
-from resnet_jax.config import Config, override, public_settings
+from resnet_jax.baselines.workload import OURS, require_torch
+from resnet_jax.benchmark.record import Benchmark, Progress, conditions
+from resnet_jax.cluster import child
+from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import InputError
-from resnet_jax.gpu.machine import describe_machine
-from resnet_jax.timing import Method
-from resnet_jax.training.data import find_dataset
+from resnet_jax.records import Rate, Spread
+from resnet_jax.timing import Method, Timing, time_batches, time_round
+
+if TYPE_CHECKING:
+    from input_pipeline.index import Dataset
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class InputBenchmark:
-    date: str
-    machine: dict[str, Any]
-    settings: dict[str, Any]
+class InputRate:
+    implementation: str
+    images_per_second: Rate
+    """Of the median round."""
+    spread: Spread
+    workers: int
+    round_batch_ms: list[float]
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputBenchmark(Benchmark):
+    benchmark: str = "input"
+    results: list[InputRate]
     layout: str
     images: int
-    results: list[InputRate]
-    """Ours first."""
     ratio_to_fastest_peer: float | None
-    benchmark: str = "input"
-    format_version: int = conditions.FORMAT_VERSION
 
 
 def bench_input(
     config: Config, method: Method, *, against_torch: bool, originals: str | None = None
-) -> InputBenchmark:
+) -> Progress[InputBenchmark]:
     """PyTorch reads `originals` if given, or else the config's data, which must be files."""
+    from resnet_jax.gpu.machine import describe_machine
+    from resnet_jax.training.data import find_dataset
+
+    config = override(Config(), settings(config))  # a loader runs none of the recipe's own code
     dataset, folder = find_dataset(config), None
     if against_torch:
         require_torch()
@@ -46,16 +55,18 @@ def bench_input(
             raise InputError(f"--originals {originals} is not the same set as {dataset.root}.")
         folder = _class_folders(theirs)
 
-    log.info("Timing resnet-jax...")
-    results, ratio = [measure_input_alone(config, method, None)], None
+    def rate(name: str, timing: Timing, workers: int, details: dict[str, Any]) -> InputRate:
+        speed = 1000 * config.batch_size / timing.median_ms
+        return InputRate(name, speed, timing.spread, workers, timing.round_step_ms, details)
+
+    log.info(f"Timing {OURS}...")
+    results, ratio = [rate(OURS, *child.call(_time_ours, config, method))], None
     if folder:
         log.info("Timing PyTorch's DataLoader at each worker count...")
-        results.append(measure_input_alone(config, method, str(folder)))
+        results.append(rate("torch-dataloader", *child.call(_time_torch, config, method, folder)))
         ratio = results[0].images_per_second / results[1].images_per_second
-    return InputBenchmark(
-        date=conditions.now(),
-        machine=dataclasses.asdict(describe_machine(None)),
-        settings=public_settings(config),
+    yield InputBenchmark(
+        **conditions(config, describe_machine(None)),
         layout=dataset.layout,
         images=len(dataset.train),
         results=results,
@@ -63,7 +74,25 @@ def bench_input(
     )
 
 
-def _class_folders(dataset: Dataset) -> Path:
+def _time_ours(config: Config, method: Method) -> tuple[Timing, int, dict[str, Any]]:
+    from resnet_jax.training.data import build_loader, find_dataset
+
+    loader, details = build_loader(config, find_dataset(config)), {}
+    if loader.cached:
+        with loader.train_windows(0, loader.steps_per_epoch) as batches:
+            ms = time_round(batches.__next__, steps=loader.steps_per_epoch)
+        details["first_epoch_images_per_second"] = 1000 * config.batch_size / ms
+    with loader.train_windows(loader.steps_per_epoch, 2**40) as batches:
+        return time_batches(batches, loader.workers, method), loader.workers, details
+
+
+def _time_torch(config: Config, method: Method, folder: Path) -> tuple[Timing, int, dict[str, Any]]:
+    from resnet_jax.baselines import torch_input
+
+    return torch_input.measure(config, method, folder)
+
+
+def _class_folders(dataset: "Dataset") -> Path:
     """The folder that holds the training split's class folders."""
     if dataset.layout in ("packed", "parquet", "webdataset"):
         raise InputError(

@@ -15,8 +15,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.sharding import Mesh
 
-from resnet_jax.baselines.workload import FLAX, Workload
-from resnet_jax.benchmark.forward import BACK_ENDS, LAYERS, SAMPLE, Forward, Inference, measure_all
+from resnet_jax.baselines.workload import FLAX, LAYERS, Forward, Workload
+from resnet_jax.benchmark.forward import BACK_ENDS, SAMPLE, Inference, measure_all
 from resnet_jax.gpu import allocator, devices, tracing
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import PRECISIONS
@@ -29,6 +29,7 @@ from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.models.initializers import Variables, variable_shapes
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model
+from resnet_jax.records import Machine
 from resnet_jax.training.objective import normalize_images
 
 _IMAGES = 7  # a batch repeats them, out of step with any tile
@@ -44,8 +45,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def prepare(workload: Workload, folder: Path) -> dict[str, Any]:
-    """Write `SAMPLE` and `LAYERS`, and say what this machine can run.
+def prepare(workload: Workload, folder: Path) -> tuple[Machine, str, str | None]:
+    """Write `SAMPLE` and `LAYERS`. Returns also the effective precision, and why not `hopper`.
 
     The true logits are those of stock Flax layers, with their norms, in true float32.
     """
@@ -61,11 +62,8 @@ def prepare(workload: Workload, folder: Path) -> dict[str, Any]:
         run = jax.jit(lambda v, x: model.apply(v, normalize_images(x)), compiler_options=options)
         np.savez(folder / SAMPLE, images=images, logits=np.asarray(run(variables, images)))
     np.savez(folder / LAYERS, **in_order(variables))
-    return {
-        "machine": describe_machine(mesh),
-        "effective_precision": devices.effective_precision(config.precision, mesh),
-        "why_not_hopper": _why_not_hopper(workload, mesh),
-    }
+    effective = devices.effective_precision(config.precision, mesh)
+    return describe_machine(mesh), effective, _why_not_hopper(workload, mesh)
 
 
 def draw_variables(workload: Workload) -> Variables:
@@ -109,7 +107,7 @@ def measure(
 ) -> list[Inference]:
     mesh = allocator.limited_mesh(workload.config, 1)
     device, variables = mesh.devices.flat[0], draw_variables(workload)
-    wait = waiter(device)
+    wait, weights = waiter(device), [variables] if name == FLAX else []
 
     @functools.lru_cache(maxsize=1)  # with and without a graph
     def lower(batch: int) -> jax.stages.Lowered:
@@ -124,7 +122,7 @@ def measure(
             graphs=graph,
         )
         empty = np.zeros((len(images), workload.num_classes), np.float32)
-        logits, *inputs = jax.device_put([empty, images, *[variables] * (name == FLAX)], device)
+        logits, *inputs = jax.device_put([empty, images, *weights], device)
 
         def call() -> None:
             nonlocal logits
@@ -160,8 +158,9 @@ def lower_forward(
     shapes = [
         shaped((batch, workload.num_classes), np.float32),
         shaped((batch, size, size, 3), np.uint8),
-        *[jax.tree.map(lambda x: shaped(x.shape, x.dtype), variables)] * (name == FLAX),
     ]
+    if name == FLAX:
+        shapes.append(jax.tree.map(lambda x: shaped(x.shape, x.dtype), variables))
     options = _OPTIONS.get(name)
     jitted = jax.jit(forward, donate_argnums=0, keep_unused=True, compiler_options=options)
     with jax.default_matmul_precision(precision.products):

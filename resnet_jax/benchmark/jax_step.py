@@ -1,4 +1,4 @@
-"""Time the trainer's own step. With `model.kernels=reference` it is the stock Flax peer."""
+"""Time the trainer's own step. With `model.kernels=reference` it is the stock Flax baseline."""
 
 import time
 
@@ -8,9 +8,10 @@ import numpy as np
 from resnet_jax.baselines.workload import RATE, Workload
 from resnet_jax.gpu import allocator, devices
 from resnet_jax.gpu.compiler import enable_compile_cache
-from resnet_jax.gpu.machine import Machine, describe_machine
+from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.gpu.monitor import open_sensors
 from resnet_jax.gpu.sensors import PowerMeter
+from resnet_jax.records import Machine
 from resnet_jax.timing import Measurement, time_steps
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.optimizer import Schedule

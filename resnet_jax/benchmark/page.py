@@ -1,113 +1,143 @@
-"""A benchmark's record on the terminal."""
+"""`bench train`, `bench input` and `bench infer` as tables."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from resnet_jax.benchmark.system import unfinished
+from resnet_jax.baselines.workload import OURS
+from resnet_jax.benchmark.forward import TOLERANCES
+from resnet_jax.benchmark.infer import InferBenchmark
+from resnet_jax.benchmark.input import InputBenchmark
+from resnet_jax.benchmark.record import Benchmark, unfinished
 from resnet_jax.benchmark.train import TrainBenchmark
+from resnet_jax.report.document import Document, Point, Table
 
-if TYPE_CHECKING:
-    from resnet_jax.benchmark.input import InputBenchmark
-
-
-def print_train_benchmark(record: TrainBenchmark, console: Console) -> None:
-    ours = record.results[0]
-    table = _table("images/s", "step ms", "spread", "compile s", "peak GiB", "lead")
-    for result in record.results:
-        memory = result.peak_memory_bytes
-        table.add_row(
-            result.implementation,
-            f"{result.images_per_second:,.0f}",
-            f"{result.step_ms:.2f}",
-            f"{result.spread:.1%}",
-            f"{result.compile_seconds:.1f}",
-            "-" if memory is None else f"{memory / 2**30:.2f}",
-            "" if result is ours else f"{ours.images_per_second / result.images_per_second:.2f}x",
-        )
-    console.print(table)
-    conditions = _conditions(record.machine, record.results, len(ours.round_step_ms))
-    for line in _verdict(record) + _workload(record) + conditions:
-        console.print(line, soft_wrap=True)
+_RATE = {"Implementation": "", "Images/s": ",.0f", "Spread": ".1%"}
+_NAME = {"Back end": "", "Batch": ",d"}
+_STATISTICS = ("mean", "median", "min", "max", "deviation", "p99")
 
 
-def _verdict(record: TrainBenchmark) -> list[str]:
-    lines = [f"{name} was skipped: {reason}." for name, reason in record.skipped.items()]
-    lines += [f"{name} FAILED: {reason}" for name, reason in record.failed.items()]
-    if record.not_measured:
-        lines.append(f"{unfinished(record.not_measured)} So no peer is called the fastest.")
-    if record.fastest_peer:
-        which = "the fastest peer that ran" if record.failed else "the fastest peer"
-        ratio = f"{record.ratio_to_fastest_peer:.2f}x"
-        lines.append(f"resnet-jax trains at {ratio} the rate of {which}, {record.fastest_peer}.")
-    return [*lines, ""] if lines else []
-
-
-def _workload(record: TrainBenchmark) -> list[str]:
+def train_document(record: TrainBenchmark) -> Document:
     settings, ours = record.settings, record.results[0]
-    size = settings.get("resizing.end") or settings["data.image_size"]
-    precision, effective = settings["precision"], ours.details["effective_precision"]
-    return [
-        f"Workload  {settings['model.name']}, {settings['model.stem']} stem, "
-        f"{record.num_classes} classes, {size} px, batch "
-        f"{settings['batch_size']}, {precision}"
-        + (f" (computed as {effective})" if effective != precision else "")
-        + f", {settings['optimizer.name']}, synthetic data",
-        f"Kernels   {ours.details['kernels']}",
+    verdicts = unfinished(record.not_measured)
+    if record.fastest_peer:
+        verdicts.append(
+            f"resnet-jax trains at {record.ratio_to_fastest_peer:.2f}x the rate of "
+            f"{_fastest(any_failed=bool(record.failed))}, {record.fastest_peer}."
+        )
+    columns = _RATE | {"Step ms": ".2f", "Compile s": ".1f", "Peak GiB": ".2f", "Our lead": ".2f"}
+    rows = [
+        [
+            *(r.implementation, r.images_per_second, r.spread, r.step_ms, r.compile_seconds),
+            r.peak_memory_bytes and r.peak_memory_bytes / 2**30,
+            None if r is ours else ours.images_per_second / r.images_per_second,
+        ]
+        for r in record.results
     ]
-
-
-def print_input_benchmark(record: "InputBenchmark", console: Console) -> None:
-    table, settings, ours = (
-        _table("images/s", "spread", "workers"),
-        record.settings,
-        record.results[0],
+    size = settings.get("resizing.end") or settings["data.image_size"]
+    stem = "" if "model.build" in record.custom_parts else f"{settings['model.stem']} stem, "
+    workload = (
+        f"{settings['model.name']}, {stem}{record.num_classes} classes, {size} px, batch "
+        f"{settings['batch_size']}, {_precision(record, ours.details['effective_precision'])}, "
+        f"{settings['optimizer.name']}, synthetic data"
     )
-    for result in record.results:
-        rate, spread = f"{result.images_per_second:,.0f}", f"{result.spread:.1%}"
-        table.add_row(result.implementation, rate, spread, str(result.workers))
-    lines = []
+    table = Table("train", "Train step", columns, rows, _method(len(ours.round_step_ms)))
+    return Document(
+        "Training",
+        verdicts,
+        [*_conditions(record, workload), f"Kernels: {ours.details['kernels']}"],
+        _problems([f"{name} failed: {why}" for name, why in record.failed.items()], record.skipped),
+        tables=[table.without_empty_columns()],
+    )
+
+
+def input_document(record: InputBenchmark) -> Document:
+    settings, ours, verdicts = record.settings, record.results[0], []
     if ratio := record.ratio_to_fastest_peer:
-        lines.append(f"resnet-jax loads at {ratio:.2f}x the rate of PyTorch's best worker count.")
+        verdicts.append(
+            f"resnet-jax loads at {ratio:.2f}x the rate of PyTorch's best worker count."
+        )
     if first := ours.details.get("first_epoch_images_per_second"):
-        lines.append(
+        verdicts.append(
             f"Ours is from memory, as from the second epoch on; the first ran at {first:,.0f} "
             "images/s. --set data.cache=off times decoding."
         )
-    lines.append(
-        f"\nWorkload  {record.images:,} images ({record.layout}) to {settings['data.image_size']} "
-        f"px, crop {settings['data.crop']}, batch {settings['batch_size']}"
+    workload = (
+        f"{record.images:,} images ({record.layout}) to {settings['data.image_size']} px, "
+        f"crop {settings['data.crop']}, batch {settings['batch_size']}"
     )
-    console.print(table)
-    for line in lines + _conditions(record.machine, record.results, len(ours.round_batch_ms)):
-        console.print(line, soft_wrap=True)
+    rows = [(r.implementation, r.images_per_second, r.spread, r.workers) for r in record.results]
+    method = _method(len(ours.round_batch_ms))
+    table = Table("input", "Loader", _RATE | {"Workers": "d"}, rows, method)
+    return Document("Input", verdicts, _conditions(record, workload), tables=[table])
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    table.add_column("implementation", no_wrap=True)
-    for heading in headings:
-        table.add_column(f" {heading}", justify="right")
-    return table
-
-
-def _conditions(machine: dict[str, Any], results: Sequence[Any], rounds: int) -> list[str]:
-    versions = dict(machine["versions"])
-    for result in results:
-        if "torch" in result.details:
-            versions["torch"] = result.details["torch"]
-    hardware = [f"{machine['cores']} cores of {machine['cpu']}"]
-    if machine["device"] != "cpu":
-        hardware.append(f"{machine['devices']} x {machine['device']}")
-    if machine["driver"]:
-        hardware.append(f"driver {machine['driver']}")
-    if machine["power_limit_w"]:
-        hardware.append(f"{machine['power_limit_w']:.0f} W limit")
-    return [
-        f"Machine   {', '.join(hardware)}",
-        "Versions  " + ", ".join(f"{name} {version}" for name, version in versions.items()),
-        f"Method    the median round of {rounds}; spread is the slowest less the fastest",
+def infer_document(record: InferBenchmark) -> Document:
+    settings = record.settings
+    results = sorted(record.results, key=lambda result: result.batch_size)
+    sound = [result for result in results if result.status == "ok"]
+    unsound = [result for result in results if result.status != "ok"]
+    failed = {r.batch_size for r in unsound if not r.implementation.startswith(OURS)}
+    verdicts = [
+        f"At batch {lead.batch_size}, {lead.ours} has {lead.throughput_ratio:.2f}x the throughput "
+        f"of {_fastest(any_failed=lead.batch_size in failed)}, {lead.peer}. "
+        f"By median latency: {lead.latency_ratio:.2f}x."
+        for lead in record.leads
     ]
+    problems = [f"{r.label} at batch {r.batch_size}, {r.status}: {r.message}" for r in unsound]
+    throughput = Table(
+        "throughput",
+        "Throughput, and the split of the median latency",
+        _NAME
+        | {"Images/s": ",.1f", "Spread": ".1%", "Busy ms": ".3f", "Gaps ms": ".3f"}
+        | {"Kernels": ",.0f", "Error": ".1e"},
+        [
+            [
+                *(r.label, r.batch_size, r.images_per_second, r.spread),
+                *(r.kernel_ms, r.gap_ms, r.kernels_per_call, r.error),
+            ]
+            for r in sound
+        ],
+        "Error is the distance from stock Flax's float32 logits; "
+        f"{TOLERANCES[settings['precision']]:g} is allowed. Only a GPU's latency is split.",
+    )
+    latency = Table(
+        "latency",
+        "Latency, ms",
+        _NAME | {name.capitalize(): ",.3f" for name in _STATISTICS},
+        [[r.label, r.batch_size, *(getattr(r.latency_ms, n) for n in _STATISTICS)] for r in sound],
+    )
+    workload = (
+        f"{settings['model.name']}, {settings['data.image_size']} px, "
+        f"{record.num_classes} classes, {_precision(record, record.effective_precision)}"
+    )
+    return Document(
+        "Inference",
+        verdicts + unfinished(record.not_measured),
+        _conditions(record, workload),
+        _problems(problems, record.skipped),
+        tables=[throughput.without_empty_columns(), latency] if sound else [],
+    )
+
+
+def own_parts(record: Benchmark) -> list[str]:
+    parts = ", ".join(record.custom_parts)
+    return [f"The recipe's own code: {parts}"] if parts else []
+
+
+def _conditions(record: Benchmark, workload: str) -> list[str]:
+    return [f"Machine: {record.system}", f"Workload: {workload}", *own_parts(record)]
+
+
+def _fastest(*, any_failed: bool) -> str:
+    return "the fastest baseline that ran" if any_failed else "the fastest baseline"
+
+
+def _precision(record: Benchmark, effective: str) -> str:
+    asked = record.settings["precision"]
+    return asked if asked == effective else f"{asked} (computed as {effective})"
+
+
+def _method(rounds: int) -> str:
+    return f"The median round of {rounds}. Spread is the slowest less the fastest."
+
+
+def _problems(lines: list[str], skipped: dict[str, str]) -> list[Point]:
+    lines = lines + [f"{name} was skipped: {reason}." for name, reason in skipped.items()]
+    return [Point("Not measured", lines)] if lines else []

@@ -4,16 +4,16 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from resnet_jax.baselines.workload import Workload, require_torch
-from resnet_jax.benchmark import conditions
-from resnet_jax.benchmark.cases import Case, Result, implementations, run_case
-from resnet_jax.benchmark.isolated import describe_alone
-from resnet_jax.benchmark.progress import Records, Save, save_each
-from resnet_jax.config import Config, override, public_settings
+from resnet_jax.baselines.workload import Workload
+from resnet_jax.benchmark import cases
+from resnet_jax.benchmark.cases import Case, Result
+from resnet_jax.benchmark.record import Benchmark, Progress, conditions
+from resnet_jax.cluster import child
+from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError
+from resnet_jax.records import Count
 
 NEAR_THE_BEST = 0.05
 LARGEST_BATCH = 2**20
@@ -23,47 +23,24 @@ _FIRST_ON_A_GPU = 8
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Scan:
-    date: str
-    machine: dict[str, Any]
-    settings: dict[str, Any]
-    num_classes: int
-    results: list[Result]
-    smallest_good_batch: dict[str, int]
-    """For each implementation, the smallest whose rate is within `NEAR_THE_BEST` of its best."""
-    interrupted: bool
-    """Whether `not_measured` has any. An implementation's best is then the best so far."""
+@dataclass(frozen=True, kw_only=True)
+class Scan(Benchmark):
     benchmark: str = "scan"
-    format_version: int = conditions.FORMAT_VERSION
-    not_measured: list[str] = field(default_factory=list)
-    """What an unfinished scan lacks, such as `flax from batch 64`."""
+    results: list[Result]
+    num_classes: Count
+    smallest_good_batch: dict[str, int]
+    """For each implementation, the smallest within `NEAR_THE_BEST` of its best rate so far."""
 
 
 def bench_scan(
-    workload: Workload,
-    batch_sizes: Sequence[int],
-    against: Sequence[str],
-    torch_modes: Sequence[str],
-    save: Save[Scan] = None,
-) -> Scan:
-    """Without `batch_sizes` it doubles the batch. Ctrl-C ends it with what has been measured."""
-    return save_each(_records(workload, batch_sizes, against, torch_modes), save)
-
-
-def _records(
-    workload: Workload,
-    batch_sizes: Sequence[int],
-    against: Sequence[str],
-    torch_modes: Sequence[str],
-) -> Records[Scan]:
+    workload: Workload, batch_sizes: Sequence[int], baselines: Sequence[str]
+) -> Progress[Scan]:
+    """Without `batch_sizes` it doubles the batch."""
     config = workload.config
     if config.memory.plan == "auto":  # which would go on past the card's memory, at another speed
         config = override(config, {"memory.plan": "plain"})
-    if "torch" in against:
-        require_torch(config)
-    machine, _ = describe_alone(config)
-    devices, on_cpu = 1 if "torch" in against else machine["devices"], machine["device"] == "cpu"
+    machine = child.call(cases.whole_machine)
+    devices = 1 if cases.any_torch(baselines) else machine.devices
     unit = devices * config.optimizer.accumulate
     if uneven := [batch for batch in batch_sizes if batch % unit]:
         raise InputError(
@@ -71,42 +48,32 @@ def _records(
             f"{config.optimizer.accumulate} each must be a multiple of {unit}."
         )
 
-    batches = sorted(batch_sizes) or _doubling(config, unit, on_cpu=on_cpu)
+    batches = sorted(batch_sizes) or _doubling(config, unit, on_cpu=machine.is_cpu)
+    work = (config.model.name, config.train_size, config.precision)
     due = [
-        Case(
-            name,
-            config.model.name,
-            config.train_size,
-            config.precision,
-            batch,
-            devices,
-            config.variables,
-        )
-        for name in implementations(against, torch_modes, on_cpu=on_cpu)
+        Case(name, *work, batch, devices, config.variables)
+        for name in cases.implementations(baselines, machine)
         for batch in batches
     ]
-    date = conditions.now()
+    measured_with = conditions(config, dataclasses.replace(machine, devices=devices))
     results: list[Result] = []
     while due:
         case, *due = due
         log.info(f"Timing {case}...")
         sized = dataclasses.replace(config, batch_size=case.batch_size)
-        work = dataclasses.replace(workload, config=sized, max_devices=devices)
-        result = run_case(case, work, machine, results[0].parameters if results else None)
+        own = dataclasses.replace(workload, config=sized, max_devices=devices)
+        result = cases.run_case(case, own, machine, results[0].parameters if results else None)
         if result.status != "ok":
             due = [later for later in due if later.implementation != case.implementation]
         results = [*results, result]
         yield Scan(
-            date,
-            machine | {"devices": devices},
-            public_settings(config),
-            workload.num_classes,
-            results,
-            smallest_good_batches(results),
-            interrupted=bool(due),
+            **measured_with,
+            num_classes=workload.num_classes,
+            results=results,
+            smallest_good_batch=smallest_good_batches(results),
             not_measured=[
-                f"{name} from batch {next(own).batch_size}"
-                for name, own in itertools.groupby(due, lambda later: later.implementation)
+                f"{name} from batch {next(rest).batch_size}"
+                for name, rest in itertools.groupby(due, lambda later: later.implementation)
             ],
         )
 

@@ -1,21 +1,33 @@
-"""Every kind of result as one list of scores, which is what `compare` works on.
-
-The shapes here ask only for the fields that are used, all of which the first release wrote.
-"""
+"""Every kind of record as one list of scores, which is what `compare` works on."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from resnet_jax.benchmark.faults import Status
-from resnet_jax.benchmark.hardware_scores import Measurements, hardware_scores, load_scores
-from resnet_jax.benchmark.records import SUITE_FILE, convert, damaged, read_record
-from resnet_jax.benchmark.score import Count, Rate, Score, Spread
+from resnet_jax import records
+from resnet_jax.baselines.workload import OURS
+from resnet_jax.benchmark.cases import Result
+from resnet_jax.benchmark.forward import Inference
+from resnet_jax.benchmark.infer import InferBenchmark
+from resnet_jax.benchmark.input import InputBenchmark
+from resnet_jax.benchmark.record import Benchmark
+from resnet_jax.benchmark.scan import Scan
+from resnet_jax.benchmark.suite import SUITE_FILE, Suite
+from resnet_jax.benchmark.train import TrainBenchmark
 from resnet_jax.config import Config, settings
-from resnet_jax.hardware.checks import Check
+from resnet_jax.errors import InputError
+from resnet_jax.hardware.record import Bandwidth, Collective, Hardware
 from resnet_jax.networks import NETWORKS
+from resnet_jax.timing import Measurement
 
+IMAGES = "images/s"
+
+_BENCHMARKS = (TrainBenchmark, Scan, Suite, InferBenchmark, InputBenchmark)
+_KINDS: dict[str | None, type[Benchmark | Hardware]] = {
+    Hardware.kind: Hardware,
+    **{kind.benchmark: kind for kind in _BENCHMARKS},
+}
 # Other settings that change the work, by task. They are named where they are not the default.
 _NETWORK = ("model.stem", "model.width")
 _WORK = {
@@ -25,181 +37,187 @@ _WORK = {
         *_NETWORK,
         *("model.sync_norm", "optimizer.name", "optimizer.accumulate", "deterministic"),
         *("augment.trivial", "augment.erase", "augment.mixup", "augment.cutmix"),
-        *("model.freeze_backbone", "resizing.end"),
+        *("model.freeze_backbone", "resizing.end", "optimizer.clip_norm", "optimizer.ema"),
     ),
 }
 
 
 @dataclass(frozen=True)
-class Host:
-    """Of a `Machine`."""
-
-    device: str
-    devices: Count
-    cpu: str
-    cores: Count
-    versions: dict[str, str]
-    commit: str | None = None
-    driver: str | None = None
-    power_limit_w: float | None = None
-    distribution: str | None = None
-    kernel: str | None = None
-    toolkit: str | None = None
-    cudnn: str | None = None
-    nccl: str | None = None
-    mig: str | None = None
-    memory_mib: float | None = None
-
-
-@dataclass(frozen=True)
-class Scores:
-    path: Path
-    date: str
-    host: Host
-    scores: list[Score]
-    not_measured: list[str] = field(default_factory=list)
-    """What an unfinished run lacks."""
-    verdict: str | None = None
-    failed_checks: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class _Details:
+class Score:
+    task: str
+    """What is done, however fast: `train resnet50, 224 px`, or `memory, triad`."""
+    setup: str
+    """What a user may choose in order to do it faster: `bf16, batch 256`."""
+    implementation: str
+    rate: float | None
+    """In `unit`. With `lower_is_better` it is a time."""
+    spread: float | None = 0.0
+    """None if the record has none."""
+    unit: str = IMAGES
+    status: records.Status = "ok"
     kernels: str = ""
     effective_precision: str = ""
-    memory_plan: str = "plain"
-    torch: str | None = None
-    first_epoch_images_per_second: float | None = None
+    lower_is_better: bool = False
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.task, self.setup, self.implementation
+
+    @property
+    def speed(self) -> float:
+        """Higher is better, whatever the unit. Zero without a rate."""
+        return 1 / self.rate if self.rate and self.lower_is_better else self.rate or 0.0
 
 
-@dataclass(frozen=True)
-class _Row:
-    implementation: str
-    images_per_second: Rate | None
-    spread: Spread | None
-    status: Status = "ok"
-    cuda_graph: bool = False
-    details: _Details = _Details()
-    # Where a row has none of these, the record's settings do.
-    model: str | None = None
-    image_size: Count | None = None
-    precision: str | None = None
-    batch_size: Count | None = None
-    devices: Count | None = None
-    variables: str | None = None
-
-
-@dataclass(frozen=True)
-class _Benchmark:
-    date: str
-    machine: Host
-    settings: dict[str, str | int | float | bool | None]
-    results: list[_Row]
-    num_classes: Count | None = None
-    effective_precision: str = ""
-    layout: str = ""
-    images: int = 0
-    failed: dict[str, str] = field(default_factory=dict)
-    not_measured: list[str] = field(default_factory=list)
-    interrupted: bool = False
-
-
-@dataclass(frozen=True)
-class _Hardware:
-    date: str
-    machine: Host
-    measurements: Measurements
-    processes: Count = 1
-    burn_seconds: int = 0
-    verdict: str | None = None
-    checks: list[Check] = field(default_factory=list)
-
-
-def read_scores(path: Path) -> Scores:
+def read_scores(path: Path) -> tuple[Benchmark | Hardware, list[Score]]:
     """A folder stands for the suite in it."""
     path = path / SUITE_FILE if (path / SUITE_FILE).is_file() else path
-    kind, fields = read_record(path)
-    if kind == "hardware":
-        return _of_hardware(convert(fields, _Hardware, path), path)
-    record = convert(fields, _Benchmark, path)
-    rows = record.results + [_Row(name, None, None, "failed") for name in record.failed]
-    if any((row.status == "ok") != (row.images_per_second is not None) for row in rows):
-        raise damaged(path, "a result's rate does not go with its status")
+    kind, fields = records.read_fields(path)
+    if kind not in _KINDS:
+        raise InputError(f"{path} is not a result of resnet-jax bench or resnet-jax hardware.")
+    if fields.get("interrupted"):  # all that the first release's scans say
+        fields.setdefault("not_measured", ["the rest of the scan"])
+    record = records.convert(fields, _KINDS[kind], path)
     try:
-        scores = _each_once([_score(kind, record, row) for row in rows], path)
+        scores = list(_hardware(record) if isinstance(record, Hardware) else _benchmark(record))
     except KeyError as error:
-        raise damaged(path, f"it lacks the setting {error}") from None
-    torch = next(({"torch": row.details.torch} for row in rows if row.details.torch), {})
-    host = dataclasses.replace(record.machine, versions=record.machine.versions | torch)
-    # The first release's scans say only that they were interrupted.
-    missing = record.not_measured or ["the rest of the scan"] * record.interrupted
-    return Scores(path, record.date, host, _with_peers_precision(scores), missing)
-
-
-def _of_hardware(survey: _Hardware, path: Path) -> Scores:
-    scores = [
-        *hardware_scores(survey.measurements, survey.machine.devices, survey.processes),
-        *load_scores(survey.measurements.devices, survey.burn_seconds),
-    ]
-    failed = [str(check) for check in survey.checks if check.status == "fail"]
-    scores = _each_once(scores, path)
-    return Scores(path, survey.date, survey.machine, scores, [], survey.verdict, failed)
-
-
-def _each_once(scores: list[Score], path: Path) -> list[Score]:
+        raise records.damaged(path, f"it lacks the setting {error}") from None
+    if any((score.status == "ok") != (score.rate is not None) for score in scores):
+        raise records.damaged(path, "a result's rate does not go with its status")
     if len({score.key for score in scores}) < len(scores):
-        raise damaged(path, "it has the same case twice")
-    return scores
+        raise records.damaged(path, "it has the same case twice")
+    return record, scores
 
 
-def _score(kind: str, record: _Benchmark, row: _Row) -> Score:
-    task, given, usual = kind if kind in _WORK else "train", record.settings, settings(Config())
-    what: list[Any] = [f"{row.image_size or given['data.image_size']} px"]
-    setup: list[Any] = [f"batch {row.batch_size or given['batch_size']}"]
-    kernels = row.details.kernels
-    if task == "input":
-        what.insert(0, f"load {record.images:,} images ({record.layout})")
-        kernels = "from memory" if row.details.first_epoch_images_per_second else ""
-    else:
-        model = str(row.model or given["model.name"])
-        what.insert(0, f"{task} {model}")
-        classes = (
-            record.num_classes
-            or given.get("model.num_classes")
-            or given.get("data.synthetic_classes")
-        )
-        if classes and (model not in NETWORKS or classes != NETWORKS[model].classes):
-            what.append(f"{classes} classes")
-        setup.insert(0, row.precision or given["precision"])
-        if (devices := row.devices or record.machine.devices) > 1:
-            setup += [f"{devices} devices", row.variables or given.get("variables", "replicated")]
-    what += [
-        f"{key}={given[key]}" for key in _WORK[task] if given.get(key, usual[key]) != usual[key]
-    ]
-    graph = row.cuda_graph and not row.implementation.startswith("torch")
-    plan = row.details.memory_plan
+def _benchmark(record: Benchmark) -> Iterator[Score]:
+    given = record.settings
+    if isinstance(record, InputBenchmark):
+        what = f"load {record.images:,} images ({record.layout}), {given['data.image_size']} px"
+        task = ", ".join([what, *_unusual(record, "input")])
+        for row in record.results:
+            kernels = "from memory" if row.details.get("first_epoch_images_per_second") else ""
+            figures = (row.implementation, row.images_per_second, row.spread)
+            yield Score(task, f"batch {given['batch_size']}", *figures, kernels=kernels)
+        return
+    rows = list(record.results)
+    if isinstance(record, TrainBenchmark):
+        size, batch = given["data.image_size"], given["batch_size"]
+        work = (given["model.name"], size, given["precision"], batch, record.machine.devices)
+        variables = given.get("variables", "replicated")
+        rows += [Result(name, *work, variables, status="failed") for name in record.failed]
+    # PyTorch computes in what we do on the same card, at any batch size.
+    effective = {
+        _precision(record, row): row.details["effective_precision"]
+        for row in rows
+        if "effective_precision" in row.details
+    }
+    for row in rows:
+        known = getattr(record, "effective_precision", effective.get(_precision(record, row), ""))
+        yield _step(record, row, str(row.details.get("effective_precision", known)))
+
+
+def _precision(record: Benchmark, row: object) -> str:
+    return str(row.precision if isinstance(row, Result) else record.settings["precision"])
+
+
+def _step(record: Benchmark, row: Measurement | Result | Inference, effective: str) -> Score:
+    given = record.settings | {"devices": record.machine.devices}
+    if isinstance(row, Result):
+        given |= vars(row.case) | {"model.name": row.model, "data.image_size": row.image_size}
+    name = row.implementation
+    if isinstance(row, Inference):
+        given["batch_size"], name = row.batch_size, row.label
+    task, model = (
+        "infer" if isinstance(record, InferBenchmark) else "train",
+        str(given["model.name"]),
+    )
+    what = [f"{task} {model}", f"{given['data.image_size']} px"]
+    classes = getattr(record, "num_classes", None) or given.get("model.num_classes")
+    classes = classes or given.get("data.synthetic_classes")
+    if classes and (model not in NETWORKS or classes != NETWORKS[model].classes):
+        what.append(f"{classes} classes")
+    if record.custom_parts:
+        what.append(f"{' and '.join(record.custom_parts)} of {given['name']}")
+    setup = f"{given['precision']}, batch {given['batch_size']}"
+    if given["devices"] > 1:
+        setup += f", {given['devices']} devices, {given.get('variables', 'replicated')}"
+    kernels, plan = str(row.details.get("kernels", "")), row.details.get("memory_plan", "plain")
     return Score(
-        ", ".join(what),
-        ", ".join(map(str, setup)),
-        row.implementation + " + graph" * graph,
+        ", ".join(what + _unusual(record, task)),
+        setup,
+        name,
         row.images_per_second,
         row.spread or 0.0,
-        status=row.status,
-        kernels=kernels + f", {plan}" * (plan != "plain"),
-        effective_precision=row.details.effective_precision or record.effective_precision,
+        status=getattr(row, "status", "ok"),
+        kernels=kernels if plan == "plain" else f"{kernels}, {plan}",
+        effective_precision=effective,
     )
 
 
-def _with_peers_precision(scores: list[Score]) -> list[Score]:
-    """PyTorch computes in what we do on the same card, at any batch size."""
+def _unusual(record: Benchmark, task: str) -> list[str]:
+    given, usual = record.settings, settings(Config())
+    return [f"{k}={given[k]}" for k in _WORK[task] if given.get(k, usual[k]) != usual[k]]
 
-    def asked(score: Score) -> str:
-        return score.setup.partition(",")[0]
 
-    known = {
-        asked(score): score.effective_precision for score in scores if score.effective_precision
-    }
-    return [
-        dataclasses.replace(s, effective_precision=s.effective_precision or known.get(asked(s), ""))
-        for s in scores
-    ]
+def _hardware(record: Hardware) -> Iterator[Score]:
+    found = record.measurements
+    for p in {p.precision: p for p in sorted(found.products, key=lambda p: p.tflops)}.values():
+        task, size = f"matrix product, {p.precision}", f"size {p.size:,}"
+        score = Score(task, size, OURS, p.tflops, p.spread, "TFLOP/s", "ok", "", p.computed_as)
+        yield _if_right(score, p.is_right)
+    # Every size, since two cards need not reach the same ones. The best of them is Rmax.
+    for s in found.linpack:
+        score = Score("Linpack, fp64", f"size {s.size:,}", OURS, s.tflops, s.spread, "TFLOP/s")
+        yield _if_right(score, s.is_right)
+    yield from _largest("memory", found.memory + found.patterns)
+    yield from _largest("transfer", found.transfers)
+    if launch := found.launch:
+        yield _latency("launch, waited for", "one element", launch.round_trip_us, launch.spread)
+        yield _latency("launch, queued", "one element", launch.queued_us, launch.spread)
+    processes = f" of {record.processes} processes" if record.processes > 1 else ""
+    yield from _collectives(found.collectives, f"{record.machine.devices} devices{processes}")
+
+    # Of the slowest device, which a job waits for. A longer load is a warmer card.
+    loads = found.devices
+    setup = f"slowest of {len(loads)} devices" if len(loads) > 1 else "one device"
+    if record.burn_seconds:
+        setup += f", burn of {record.burn_seconds:,} s"
+    if rates := [load.tflops for load in loads if load.tflops]:
+        score = Score("products under load", setup, OURS, min(rates), None, "TFLOP/s")
+        yield _if_right(score, not any(load.wrong_products for load in loads))
+    if len(rates := [load.gb_per_second for load in loads if load.gb_per_second]) > 1:
+        yield Score("memory, triad on each device", setup, OURS, min(rates), None, "GB/s")
+
+
+def _largest(part: str, found: list[Bandwidth]) -> Iterator[Score]:
+    """Smaller arrays measure a cache or a launch."""
+    for b in {b.operation: b for b in sorted(found, key=lambda b: b.bytes)}.values():
+        task = f"{part}, {b.operation}"
+        yield Score(task, _size(b.bytes), OURS, b.gb_per_second, b.spread, "GB/s")
+
+
+def _collectives(found: list[Collective], among: str) -> Iterator[Score]:
+    """The smallest message's latency, and each other's bandwidth: a slow network stops early."""
+    smallest = min((c.bytes for c in found), default=0)
+    for c in found:
+        setup = f"{_size(c.bytes)}, {among}"
+        if c.bytes == smallest:
+            score = _latency(f"collective latency, {c.operation}", setup, c.latency_us, c.spread)
+        else:
+            task = f"bus bandwidth, {c.operation}"
+            score = Score(task, setup, OURS, c.bus_gb_per_second, c.spread, "GB/s")
+        yield _if_right(score, not c.wrong_values)
+
+
+def _latency(task: str, setup: str, microseconds: float, spread: float | None) -> Score:
+    return Score(task, setup, OURS, microseconds, spread, "us", lower_is_better=True)
+
+
+def _if_right(score: Score, is_right: bool) -> Score:
+    """A wrong answer has no speed."""
+    return score if is_right else dataclasses.replace(score, rate=None, status="failed")
+
+
+def _size(count: int) -> str:
+    """A message that was rounded down to divide over the devices keeps its name."""
+    return f"{count / 2**20:,.0f} MiB" if count > 2**19 else f"{count / 2**10:,.0f} KiB"

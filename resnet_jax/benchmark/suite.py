@@ -7,14 +7,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from resnet_jax.baselines.workload import OURS, Workload, classes_of, require_torch
-from resnet_jax.benchmark import conditions
-from resnet_jax.benchmark.cases import Case, Result, implementations, run_case
-from resnet_jax.benchmark.isolated import describe_alone
+from resnet_jax.baselines.workload import OURS, Workload, classes_of
+from resnet_jax.benchmark.cases import (
+    Case,
+    Result,
+    baselines,
+    implementations,
+    run_case,
+    whole_machine,
+)
+from resnet_jax.benchmark.record import Benchmark
+from resnet_jax.cluster import child
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError
+from resnet_jax.records import Machine, now
 from resnet_jax.timing import Method
 
+SUITE_FILE = "suite.json"
 BATCH_SIZES = {
     "resnet50": 256,
     "resnet152": 128,
@@ -69,18 +78,13 @@ class Model:
     train_flops: float
 
 
-@dataclass(frozen=True)
-class Suite:
-    date: str
-    machine: dict[str, Any]
-    settings: dict[str, Any]
-    """Those that `--set` changed."""
-    models: dict[str, Model]
-    results: list[Result]
+@dataclass(frozen=True, kw_only=True)
+class Suite(Benchmark):
+    """`settings` are those that `--set` changed. `not_measured` covers every run in its folder."""
+
     benchmark: str = "suite"
-    format_version: int = conditions.FORMAT_VERSION
-    not_measured: list[str] = field(default_factory=list)
-    """The cases that any run in this folder selected, and that have no result yet."""
+    results: list[Result]
+    models: dict[str, Model]
 
 
 def check_selection(selection: Selection) -> None:
@@ -91,10 +95,9 @@ def check_selection(selection: Selection) -> None:
     for model in selection.models:
         config = _config(selection, {"model.name": model, "batch_size": selection.batch_size or 1})
         check(config)
-        if "torch" in selection.against:
-            require_torch(config)
+        baselines(config, selection.against, selection.torch_modes)
     if selection.against and "one" not in selection.devices:
-        raise InputError("The peers run on one device. Use --devices one,all.")
+        raise InputError("The baselines run on one device. Use --devices one,all.")
 
 
 def bench_suite(
@@ -107,9 +110,11 @@ def bench_suite(
     known = earlier.models if earlier else {}
     log.info("Looking at the machine and the models...")
     new = [model for model in selection.models if model not in known]
-    machine, costs = describe_alone(_config(selection, {}), new, _changed(selection))
-    models = known | {name: Model(**cost) for name, cost in costs.items()}
-    suite = Suite(conditions.now(), machine, _changed(selection), models, [])
+    machine, costs = child.call(_survey, selection, new)
+    models = known | costs
+    suite = Suite(
+        date=now(), machine=machine, settings=_changed(selection), models=models, results=[]
+    )
     if earlier:
         _require_alike(earlier, suite)
     done = {result.case: result for result in earlier.results} if earlier else {}
@@ -150,6 +155,17 @@ def with_scaling(results: list[Result]) -> list[Result]:
     return [dataclasses.replace(r, scaling_efficiency=efficiency(r)) for r in results]
 
 
+def _survey(selection: Selection, names: Sequence[str]) -> tuple[Machine, dict[str, Model]]:
+    """In a subprocess. The costs are those in float32."""
+    from resnet_jax.models.cost import model_cost
+
+    machine, costs = whole_machine(), {}
+    for name in names:
+        config = _config(selection, {"model.name": name, "precision": "fp32"})
+        costs[name] = Model(**vars(model_cost(config, classes_of(config))))
+    return machine, costs
+
+
 def _config(selection: Selection, own: dict[str, Any]) -> Config:
     """The plan is plain: `auto` would rescue a case that does not fit, by doing other work."""
     return override(Config(), {"memory.plan": "plain"} | own | selection.changes)
@@ -161,9 +177,9 @@ def _changed(selection: Selection) -> dict[str, Any]:
     return {key: parsed[key] for key in sorted(selection.changes)}
 
 
-def _cases(selection: Selection, machine: dict[str, Any], models: dict[str, Model]) -> list[Case]:
-    on_cpu, count = machine["device"] == "cpu", machine["devices"]
-    names = implementations(selection.against, selection.torch_modes, on_cpu=on_cpu)
+def _cases(selection: Selection, machine: Machine, models: dict[str, Model]) -> list[Case]:
+    on_cpu, count = machine.is_cpu, machine.devices
+    names = implementations(baselines(Config(), selection.against, selection.torch_modes), machine)
     runs = [(name, 1, VARIABLES[0]) for name in names if "one" in selection.devices or count == 1]
     if "all" in selection.devices and count > 1:
         runs += [(OURS, count, variables) for variables in selection.variables]
@@ -178,15 +194,14 @@ def _cases(selection: Selection, machine: dict[str, Any], models: dict[str, Mode
     return cases
 
 
-def _require_alike(earlier: Suite, now: Suite) -> None:
+def _require_alike(earlier: Suite, later: Suite) -> None:
     """One record has one set of conditions."""
 
     def facts(suite: Suite) -> dict[str, Any]:
-        machine = {key: value for key, value in suite.machine.items() if key != "kernel"}
-        versions = machine.pop("versions", None)
-        return machine | (versions if isinstance(versions, dict) else {}) | suite.settings
+        machine = vars(suite.machine) | {"kernel": None, "versions": None}
+        return machine | suite.machine.versions | suite.settings
 
-    before, after = facts(earlier), facts(now)
+    before, after = facts(earlier), facts(later)
     for key in before | after:
         if before.get(key) != after.get(key):
             was, is_now = (side.get(key, "not set") for side in (before, after))

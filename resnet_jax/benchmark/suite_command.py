@@ -6,10 +6,10 @@ import logging
 from pathlib import Path
 
 from resnet_jax import cli
-from resnet_jax.benchmark import records, suite
-from resnet_jax.benchmark.keeping import signals_interrupt
+from resnet_jax.benchmark import suite
 from resnet_jax.benchmark.scores import read_scores
 from resnet_jax.benchmark.suite_page import results_table, suite_document
+from resnet_jax.cluster.preemption import signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.report import recognise
@@ -82,22 +82,20 @@ def run(args: argparse.Namespace) -> int:
         save = functools.partial(_save, folder, lock)
         record, results = suite.bench_suite(selection, _earlier(folder, args.overwrite), save)
     print_document(suite_document(record), cli.console(stderr=args.json), whole=True)
-    log.info(f"Saved as {records.SUITE_FILE}, {_TABLE} and {_SUMMARY} in {folder}")
+    log.info(f"Saved as {suite.SUITE_FILE}, {_TABLE} and {_SUMMARY} in {folder}")
     if args.json:
         print(cli.to_json(record))
     return int(any(result.status == "failed" for result in results))
 
 
 def _earlier(folder: Path, overwrite: bool) -> suite.Suite | None:
-    path = folder / records.SUITE_FILE
+    path = folder / suite.SUITE_FILE
     if not path.exists():
         return None
     try:
-        kind, fields = records.read_record(path)
-        if kind != "suite":
+        if not isinstance(record := read_scores(path)[0], suite.Suite):
             raise InputError(f"{path} is not a suite's record.")
-        read_scores(path)  # it checks the figures' ranges
-        return records.convert(fields, suite.Suite, path)
+        return record
     except InputError as error:
         if not overwrite or not path.is_file():
             raise InputError(f"{error} Give another --out, or --overwrite.") from None
@@ -108,7 +106,7 @@ def _save(folder: Path, lock: FolderLock, record: suite.Suite) -> None:
     lock.require_held()
     try:
         text = cli.to_json(record) + "\n"
-        paths.write_bytes(folder / records.SUITE_FILE, text.encode(), durable=True)
+        paths.write_bytes(folder / suite.SUITE_FILE, text.encode(), durable=True)
         paths.write_text(folder / _TABLE, results_table(record).as_csv())
         paths.write_text(folder / _SUMMARY, render_markdown(suite_document(record)))
     except OSError as error:

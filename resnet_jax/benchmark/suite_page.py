@@ -7,9 +7,10 @@ from typing import Any
 
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.benchmark.cases import Result
+from resnet_jax.benchmark.page import own_parts
+from resnet_jax.benchmark.record import unfinished
 from resnet_jax.benchmark.scan import NEAR_THE_BEST, Scan
 from resnet_jax.benchmark.suite import Suite
-from resnet_jax.benchmark.system import card, system_facts, system_line, unfinished
 from resnet_jax.report.document import Document, Point, Table
 
 _METHOD = (
@@ -33,20 +34,19 @@ def suite_document(suite: Suite) -> Document:
     groups: dict[tuple[str, int, str], list[Result]] = {}
     for result in suite.results:
         groups.setdefault((result.precision, result.devices, result.variables), []).append(result)
-    system = system_facts(suite.machine, (result.details for result in suite.results))
-    changed = ", ".join(f"{key}={value}" for key, value in suite.settings.items())
+    verdicts = unfinished(suite.not_measured)
+    if {result.status for result in suite.results} == {"out of memory"}:
+        verdicts.append(_NOTHING_FITS)
+    if changed := ", ".join(f"{key}={value}" for key, value in suite.settings.items()):
+        verdicts.append(f"These settings are not the suite's own: {changed}.")
+    system = [fact for fact in suite.system.facts().items() if fact[1]]
     return Document(
-        f"Training speed of {card(suite.machine)}",
-        [unfinished(suite.not_measured)] * bool(suite.not_measured)
-        + [_NOTHING_FITS] * ({result.status for result in suite.results} == {"out of memory"})
-        + [f"These settings are not the suite's own: {changed}."] * bool(changed)
-        + [line for results in groups.values() for line in _verdict(results)],
+        f"Training speed of {suite.machine.name}",
+        verdicts + [line for results in groups.values() for line in _verdict(results)],
         [_METHOD, f"Measured on {suite.date[:10]} with resnet-jax bench suite."],
         points=_problems(suite.results),
         tables=[
-            Table(
-                "system", "System", {"Part": "", "Value": ""}, [f for f in system.items() if f[1]]
-            ),
+            Table("system", "System", {"Part": "", "Value": ""}, system),
             _models(suite),
             *map(_throughput, groups.values()),
         ],
@@ -60,7 +60,7 @@ def results_table(suite: Suite) -> Table:
     ]
     details = ["effective_precision", "kernels"]
     rows = [
-        [suite.machine["device"], *(getattr(r, n) for n in names), *map(r.details.get, details)]
+        [suite.machine.device, *(getattr(r, n) for n in names), *map(r.details.get, details)]
         for r in suite.results
     ]
     return Table("suite", "Results", dict.fromkeys(["device", *names, *details], ""), rows)
@@ -76,12 +76,10 @@ def scan_document(scan: Scan) -> Document:
         cut = any(missing.startswith(f"{name} ") for missing in scan.not_measured)
         verdicts.append(
             f"{name}: batch {batch:,} is the smallest within {NEAR_THE_BEST:.0%} of the best "
-            f"rate{' so far' * cut}, {rate:,.1f} images/s at batch {best:,}. "
+            f"rate{' so far' if cut else ''}, {rate:,.1f} images/s at batch {best:,}. "
             f"{ending} {last.batch_size:,}."
         )
-    verdicts = verdicts or ["No batch size ran."]
-    if scan.not_measured:
-        verdicts.insert(0, unfinished(scan.not_measured))
+    verdicts = unfinished(scan.not_measured) + (verdicts or ["No batch size ran."])
     columns = {"Implementation": "", "Batch": ",d", **_FIGURES, "Step ms": ",.2f", "Status": ""}
     rows = [
         [r.implementation, r.batch_size, *_figures(r), r.step_ms, _status(r)] for r in scan.results
@@ -91,7 +89,7 @@ def scan_document(scan: Scan) -> Document:
     return Document(
         "Batch sizes",
         verdicts,
-        [system_line(scan.machine, (result.details for result in scan.results)), _METHOD],
+        [f"Machine: {scan.system}", *own_parts(scan), _METHOD],
         points=_problems(scan.results),
         tables=[Table("scan", title, columns, rows).without_empty_columns()],
     )
@@ -149,10 +147,12 @@ def _status(result: Result) -> str | None:
     return None if result.status == "ok" else result.status
 
 
-def _lead(peer: Result, results: Sequence[Result]) -> float | None:
-    case = dataclasses.replace(peer.case, implementation=OURS)
-    ours = next((r.images_per_second for r in results if r.case == case and r is not peer), None)
-    return ours / peer.images_per_second if ours and peer.images_per_second else None
+def _lead(baseline: Result, results: Sequence[Result]) -> float | None:
+    case = dataclasses.replace(baseline.case, implementation=OURS)
+    ours = next(
+        (r.images_per_second for r in results if r.case == case and r is not baseline), None
+    )
+    return ours / baseline.images_per_second if ours and baseline.images_per_second else None
 
 
 def _verdict(results: Sequence[Result]) -> list[str]:
@@ -170,8 +170,8 @@ def _verdict(results: Sequence[Result]) -> list[str]:
     )
     return [
         f"In {results[0].precision}, resnet-jax trains at "
-        f"{statistics.geometric_mean(leads.values()):.2f}x the rate of the fastest peer that ran"
-        f"{detail} ({least})."
+        f"{statistics.geometric_mean(leads.values()):.2f}x the rate of the fastest baseline "
+        f"that ran{detail} ({least})."
     ]
 
 

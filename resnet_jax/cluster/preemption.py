@@ -149,3 +149,18 @@ _watching: PreemptionHandler | None = None
 def current() -> PreemptionHandler:
     """The command line's, or a new one that borrows the signals only while it guards."""
     return _watching or PreemptionHandler()
+
+
+@contextlib.contextmanager
+def signals_interrupt(outcome: str) -> Iterator[None]:
+    """For a command with nothing to save: the job's signals raise, as Ctrl-C does."""
+
+    def stop(number: int, _: object) -> None:
+        raise Interrupted(f"Stopped by {signal.Signals(number).name}. {outcome}")
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -8,7 +8,6 @@ import platform
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,34 +16,11 @@ from jax.sharding import Mesh
 from input_pipeline.resources import usable_cpus
 from resnet_jax.gpu.devices import is_cuda
 from resnet_jax.gpu.monitor import open_sensors
+from resnet_jax.records import Machine
 
 _PACKAGES = ("resnet-jax", "jax", "jaxlib", "flax", "optax")
 _INPUT_PACKAGES = ("resnet-jax", "grain", "pillow", "simplejpeg", "cykooz-resizer")
 _CUDA_PACKAGES = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
-
-
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    devices: int
-    cpu: str
-    cores: int
-    versions: dict[str, str]
-    commit: str | None
-    """Of the checkout that ran, if it was one; `-dirty` marks uncommitted changes."""
-    driver: str | None = None
-    power_limit_w: float | None = None
-    """The lowest among this process's cards."""
-    distribution: str | None = None
-    kernel: str | None = None
-    toolkit: str | None = None
-    """Such as `CUDA 13.0` or `ROCm 7.0.2`."""
-    cudnn: str | None = None
-    nccl: str | None = None
-    """On an AMD card, RCCL's version."""
-    mig: str | None = None
-    """The slice, such as `3g.40gb`, or the mode of a divided AMD card. None for a whole card."""
-    memory_mib: float | None = None
 
 
 def describe_machine(mesh: Mesh | None) -> Machine:

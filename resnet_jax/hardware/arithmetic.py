@@ -12,9 +12,9 @@ from jax import Array, lax
 from resnet_jax.gpu.cards import PRECISIONS as NAMES
 from resnet_jax.gpu.cards import Card
 from resnet_jax.gpu.devices import DEVICE_ERRORS, PRECISIONS, Precision, is_out_of_memory
-from resnet_jax.hardware.plan import Plan
+from resnet_jax.hardware.plan import ProbePlan
 from resnet_jax.hardware.probe import Repeated, compile_for, finite, random_array
-from resnet_jax.hardware.record import Product, Solve
+from resnet_jax.hardware.record import Matmul, Solve
 from resnet_jax.timing import Method, time_steps
 
 _FP64 = Precision(jnp.float64, "highest")
@@ -28,12 +28,12 @@ def multiply(a: Array, b: Array, **options: Any) -> Array:
     return lax.dot_general(a, b, (((1,), (1,)), ((), ())), **options)
 
 
-def measure_products(device: Any, plan: Plan, sheet: Card | None) -> list[Product]:
-    return [_product(device, name, plan, sheet) for name in NAMES]
+def measure_matmuls(device: Any, plan: ProbePlan, sheet: Card | None) -> list[Matmul]:
+    return [_matmul(device, name, plan, sheet) for name in NAMES]
 
 
-def _product(device: Any, name: str, plan: Plan, sheet: Card | None) -> Product:
-    precision, n = PRECISIONS.get(name, _FP64), plan.product_size
+def _matmul(device: Any, name: str, plan: ProbePlan, sheet: Card | None) -> Matmul:
+    precision, n = PRECISIONS.get(name, _FP64), plan.matmul_size
     if name == "fp64":
         n //= 2  # some cards have a sixty-fourth of their float32 rate
     with jax.enable_x64(name == "fp64"):
@@ -49,7 +49,7 @@ def _product(device: Any, name: str, plan: Plan, sheet: Card | None) -> Product:
     computed_as = "fp32" if too_exact else name
     tflops = 2 * n**3 / timing.median_ms / 1e9
     peak = sheet.tflops.get(computed_as) if sheet else None
-    return Product(name, n, tflops, timing.spread, error, computed_as, peak)
+    return Matmul(name, n, tflops, timing.spread, error, computed_as, peak)
 
 
 @jax.jit
@@ -58,7 +58,7 @@ def _sample(a: Array, b: Array, product: Array) -> tuple[Array, Array, Array]:
     return a[::apart], b[::apart], product[::apart, ::apart]
 
 
-def measure_linpack(device: Any, plan: Plan, sheet: Card | None) -> list[Solve]:
+def measure_linpack(device: Any, plan: ProbePlan, sheet: Card | None) -> list[Solve]:
     """Larger problems run faster, so grow until memory or patience ends."""
     solves: list[Solve] = []
     for n in plan.linpack_sizes:

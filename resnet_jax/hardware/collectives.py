@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from resnet_jax.gpu.devices import DATA_AXIS, put
-from resnet_jax.hardware.plan import GIB, Plan
+from resnet_jax.hardware.plan import GIB, ProbePlan
 from resnet_jax.hardware.probe import Repeated
 from resnet_jax.hardware.record import Collective
 
@@ -33,7 +33,7 @@ def bus_factor(operation: str, devices: int) -> float:
 
 
 def measure_collective(
-    mesh: Mesh, operation: str, sizes: Sequence[int], plan: Plan, agree: Callable[[Any], Any]
+    mesh: Mesh, operation: str, sizes: Sequence[int], plan: ProbePlan, agree: Callable[[Any], Any]
 ) -> list[Collective]:
     """Every process must call this. `agree` gives them all the first one's value."""
     found: list[Collective] = []
@@ -53,7 +53,7 @@ def _measure(
     each: int,
     repeats: int,
     zero: Array,
-    plan: Plan,
+    plan: ProbePlan,
     agree: Callable[[Any], Any],
 ) -> Collective:
     exchange = program(mesh, operation, each, repeats)

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax import cli, console
-from resnet_jax.benchmark.keeping import signals_interrupt
-from resnet_jax.benchmark.records import read_record
 from resnet_jax.cluster import tasks
-from resnet_jax.cluster.preemption import PreemptionHandler
+from resnet_jax.cluster.preemption import PreemptionHandler, signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.hardware.record import PARTS
+from resnet_jax.hardware.record import PARTS, Hardware
+from resnet_jax.records import read_fields
 
 LONGEST_BURN_SECONDS = 7 * 24 * 3600
 
@@ -80,5 +79,5 @@ def run(args: argparse.Namespace) -> int:
 
 def _is_hardware_record(path: Path) -> bool:
     with contextlib.suppress(InputError):
-        return read_record(path)[0] == "hardware"
+        return read_fields(path)[0] == Hardware.kind
     return False

@@ -9,12 +9,12 @@ from jax.sharding import SingleDeviceSharding
 
 from resnet_jax.gpu.cards import Card
 from resnet_jax.gpu.graphs import copy
-from resnet_jax.hardware.plan import Plan
+from resnet_jax.hardware.plan import ProbePlan
 from resnet_jax.hardware.probe import Repeated
 from resnet_jax.hardware.record import Bandwidth, Launch
 
 
-def measure_transfers(device: Any, plan: Plan, sheet: Card | None) -> list[Bandwidth]:
+def measure_transfers(device: Any, plan: ProbePlan, sheet: Card | None) -> list[Bandwidth]:
     """One at a time, each waited for, as a program's `device_put` and `np.asarray` get them."""
     found, peak = [], sheet.host_gb_per_second if sheet else None
     for size in plan.transfer_bytes:
@@ -39,7 +39,7 @@ def transfers(device: Any, size: int) -> dict[str, Callable[[], Any]]:
     }
 
 
-def measure_launch(device: Any, plan: Plan, _: Card | None) -> Launch:
+def measure_launch(device: Any, plan: ProbePlan, _: Card | None) -> Launch:
     one = jax.device_put(np.float32(1), device)
     program = jax.jit(lambda x: x + 1).lower(one).compile()
     runs = (_waited(lambda: program(one)), Repeated(program, one))

@@ -23,9 +23,10 @@ from resnet_jax.gpu.sensors import Reading
 from resnet_jax.hardware import memory
 from resnet_jax.hardware.arithmetic import multiply
 from resnet_jax.hardware.pattern import Pattern
-from resnet_jax.hardware.plan import Plan
+from resnet_jax.hardware.plan import ProbePlan
 from resnet_jax.hardware.probe import Repeated, compile_for, summary
 from resnet_jax.hardware.record import Load
+from resnet_jax.timing import time_round
 
 _LARGEST_ENTRY = 31  # 8,192 products of two such stay under 2**24
 _PATTERN_SECONDS = 10
@@ -61,9 +62,9 @@ def count_if_wrong(problem: Problem, wrong: Array) -> Array:
     return wrong + jnp.any((entries * problem.weights).sum(axis=1) != problem.row_sums)
 
 
-def hold_load(devices: Sequence[Any], plan: Plan, burn_seconds: float) -> list[Load]:
+def hold_load(devices: Sequence[Any], plan: ProbePlan, burn_seconds: float) -> list[Load]:
     """With `burn_seconds`, a pattern fills the rest of each device's memory meanwhile."""
-    problem, stopped = make_problem(plan.product_size), threading.Event()
+    problem, stopped = make_problem(plan.matmul_size), threading.Event()
     workers = [_Worker(device, plan) for device in devices]
     for worker in workers:
         worker.prepare(problem, with_pattern=burn_seconds > 0)
@@ -99,7 +100,7 @@ def worst(readings: Sequence[Reading]) -> Reading:
 class _Worker:
     """One device's share. A device that raises an error is recorded, and the others go on."""
 
-    def __init__(self, device: Any, plan: Plan) -> None:
+    def __init__(self, device: Any, plan: ProbePlan) -> None:
         self._sensors, self._device, self._plan = open_sensors(device), device, plan
         self._reading = Reading()
         self._pattern: Pattern | None = None
@@ -121,8 +122,7 @@ class _Worker:
             placed = placed._replace(a=placed.a.astype(dtype), b=placed.b.astype(dtype))
             program = compile_for(device, count_if_wrong, placed, none)
             self._products = Repeated(functools.partial(program, placed), none)
-            self._products.step()
-            self._batch = math.ceil(plan.round_seconds / self._products.seconds_for_one())
+            self._batch = self._products.steps_in(plan.round_seconds)
             if with_pattern:
                 self._pattern = Pattern(device, plan.pattern_bytes)
         except DEVICE_ERRORS as error:
@@ -147,12 +147,12 @@ class _Worker:
 
     def _burn(self, seconds: float, stopped: threading.Event) -> None:
         turns = 2 * math.ceil(seconds / _PATTERN_SECONDS / 2)  # each pattern, then its inverse
-        start, batch_seconds, wrong_words = time.monotonic(), [], 0
+        start, step_ms, wrong_words = time.monotonic(), [], 0
         for turn in range(turns):
             if self._pattern:
                 self._pattern.write(turn)
             while True:
-                batch_seconds.append(self._time_batch())
+                step_ms.append(time_round(self._products.step, self._products.wait, self._batch))
                 if stopped.is_set() or time.monotonic() - start >= seconds * (turn + 1) / turns:
                     break
             if stopped.is_set():
@@ -161,10 +161,10 @@ class _Worker:
                 wrong_words += self._pattern.count_wrong(turn)
                 self._found |= {"pattern_bytes": self._pattern.bytes, "wrong_words": wrong_words}
             self._announce(int(self._products.result), wrong_words)
-        warm = statistics.median(batch_seconds[len(batch_seconds) // 2 :])
+        warm = statistics.median(step_ms[len(step_ms) // 2 :])
         self._found |= {
-            "tflops": self._batch * 2 * self._plan.product_size**3 / warm / 1e12,
-            "products": 2 + self._batch * len(batch_seconds),
+            "tflops": 2 * self._plan.matmul_size**3 / warm / 1e9,
+            "products": 2 + self._batch * len(step_ms),
             "wrong_products": int(self._products.result),
         }
 
@@ -178,10 +178,3 @@ class _Worker:
             )
             if first:
                 log.warning(self.fault)
-
-    def _time_batch(self) -> float:
-        start = time.perf_counter()
-        for _ in range(self._batch):
-            self._products.step()
-        self._products.wait()
-        return time.perf_counter() - start

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from resnet_jax.gpu.cards import Card
-from resnet_jax.hardware.plan import GIB, Plan
+from resnet_jax.hardware.plan import GIB, ProbePlan
 from resnet_jax.hardware.probe import Repeated, random_array, random_bits, zeros
 from resnet_jax.hardware.record import Bandwidth
 
@@ -65,18 +65,18 @@ PATTERNS = {
 }
 
 
-def measure_memory(device: Any, plan: Plan, sheet: Card | None) -> list[Bandwidth]:
+def measure_memory(device: Any, plan: ProbePlan, sheet: Card | None) -> list[Bandwidth]:
     return [
         measure(device, name, size, plan, sheet) for size in plan.array_bytes for name in STREAM
     ]
 
 
-def measure_patterns(device: Any, plan: Plan, sheet: Card | None) -> list[Bandwidth]:
+def measure_patterns(device: Any, plan: ProbePlan, sheet: Card | None) -> list[Bandwidth]:
     """Counting the bytes that are wanted, not the whole lines that the memory moves for them."""
     return [measure(device, name, plan.array_bytes[-1], plan, sheet) for name in PATTERNS]
 
 
-def measure(device: Any, name: str, size: int, plan: Plan, sheet: Card | None) -> Bandwidth:
+def measure(device: Any, name: str, size: int, plan: ProbePlan, sheet: Card | None) -> Bandwidth:
     operation = (STREAM | PATTERNS)[name]
     a, b = (random_array(device, (size // 4,), np.float32, seed) for seed in (1, 2))
     zero = jax.device_put(np.uint32(0), device)

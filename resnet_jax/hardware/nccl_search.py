@@ -20,7 +20,7 @@ from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu.devices import data_mesh, is_cuda
 from resnet_jax.hardware.collectives import ALL_REDUCE, measure_collective
 from resnet_jax.hardware.plan import plan_for
-from resnet_jax.hardware.record import Collective, Trial
+from resnet_jax.hardware.record import Collective, NcclTrial
 
 MIN_GAIN = 0.05
 
@@ -40,7 +40,7 @@ def choices(*, nvswitch: bool, several_processes: bool) -> list[dict[str, str]]:
     return [{}, *(dict(zip(_VARIABLES, pair, strict=True)) for pair in pairs)]
 
 
-def search(cluster: Cluster, sizes: Sequence[int]) -> list[Trial]:
+def search(cluster: Cluster, sizes: Sequence[int]) -> list[NcclTrial]:
     device = jax.local_devices()[0]
     hopper = is_cuda(device) and float(device.compute_capability) >= 9
     trials = []
@@ -55,7 +55,7 @@ def describe(settings: dict[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in settings.items()) or "NCCL's own choice"
 
 
-def best_settings(trials: Sequence[Trial]) -> dict[str, str] | None:
+def best_settings(trials: Sequence[NcclTrial]) -> dict[str, str] | None:
     """By the largest message. A choice must beat NCCL's own by `MIN_GAIN`, and by the noise."""
     sound = [t for t in trials if t.results and not any(r.wrong_values for r in t.results)]
     if not sound:
@@ -69,7 +69,7 @@ def best_settings(trials: Sequence[Trial]) -> dict[str, str] | None:
     return best.settings
 
 
-def run_trial(cluster: Cluster, settings: dict[str, str], sizes: Sequence[int]) -> Trial:
+def run_trial(cluster: Cluster, settings: dict[str, str], sizes: Sequence[int]) -> NcclTrial:
     """A choice that the machine cannot run may fail or hang, and takes only its processes along."""
     env: dict[str, str | None] = dict.fromkeys(_VARIABLES)
     env |= settings | _meeting(cluster) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -77,16 +77,16 @@ def run_trial(cluster: Cluster, settings: dict[str, str], sizes: Sequence[int]) 
         try:
             with Child(env, output=output) as child:
                 child.submit(_trial, sizes)
-                return Trial(settings, child.result(_TIMEOUT_SECONDS))
+                return NcclTrial(settings, child.result(_TIMEOUT_SECONDS))
         except TimeoutError:
-            return Trial(settings, error=f"no answer in {_TIMEOUT_SECONDS} s")
+            return NcclTrial(settings, error=f"no answer in {_TIMEOUT_SECONDS} s")
         except (InputError, RunError) as error:
             output.seek(0)
             said = output.read().decode(errors="replace").strip()[-300:]
             # Not the record: NCCL's messages name hosts.
             log.warning(f"{describe(settings)} failed: {error} {said}")
             status = error.status if isinstance(error, ChildDied) else error.exit_status
-            return Trial(settings, error=f"ended with status {status}")
+            return NcclTrial(settings, error=f"ended with status {status}")
 
 
 def _meeting(cluster: Cluster) -> dict[str, str]:

@@ -14,7 +14,7 @@ _RATE, _SHARE, _SPREAD = ",.1f", ".0%", ".1%"
 
 def hardware_document(record: Hardware) -> Document:
     machine, found = record.machine, record.measurements
-    title = f"Hardware: {machine['devices']} x {machine['device']}"
+    title = f"Hardware: {machine.devices} x {machine.device}"
     document = Document(title, [_verdict(record)], _facts(record), _points(record))
     _add_arithmetic(document, found)
     _add_memory(document, found)
@@ -39,10 +39,10 @@ def _verdict(record: Hardware) -> str:
         ", ".join(name for names in _names(record, status).values() for name in names)
         for status in ("pass", "not checked")
     )
-    if (device := record.machine["device"]) == "cpu":
+    if record.machine.is_cpu:
         return f"No GPU was checked. On the CPU, for {passed}: PASS. {tally}"
     gaps = f"Not checked: {left}. " if left else ""
-    return f"On {record.machine['devices']} x {device}, for {passed}: PASS. {gaps}{tally}"
+    return f"On {record.machine.name}, for {passed}: PASS. {gaps}{tally}"
 
 
 def _names(record: Hardware, status: str) -> dict[str, list[str]]:
@@ -65,7 +65,7 @@ def _points(record: Hardware) -> list[Point]:
             points.append(Point(title, lines))
     for status, title in (("not checked", "Not checked"), ("pass", "Passed")):
         if names := _names(record, status):
-            lines = [", ".join(these) + f": {why}" * bool(why) for why, these in names.items()]
+            lines = [", ".join(these) + (why and f": {why}") for why, these in names.items()]
             points.append(Point(title, lines))
     if record.nccl_settings:
         lines = [f"export {describe(record.nccl_settings)}"]
@@ -78,17 +78,13 @@ def _points(record: Hardware) -> list[Point]:
 
 
 def _facts(record: Hardware) -> list[str]:
-    machine, facts = record.machine, []
+    facts = []
     if launch := record.measurements.launch:
         facts.append(
             f"A launch takes {launch.round_trip_us:,.1f} us if it is waited for, and "
             f"{launch.queued_us:,.1f} us in a queue."
         )
-    parts = [f"{machine['devices']} x {machine['device']}"] * (machine["device"] != "cpu")
-    parts += [f"{machine['cores']} cores of {machine['cpu']}", machine["distribution"]]
-    named = {"kernel": "kernel ", "driver": "driver ", "toolkit": "", "nccl": "NCCL "}
-    parts += [f"{name}{machine[key]}" for key, name in named.items() if machine[key]]
-    facts.append(f"Machine: {', '.join(parts)}, JAX {machine['versions']['jax']}.")
+    facts.append(f"Machine: {record.machine}.")
     facts.append(f"It took {record.seconds:,.0f} s. A rate is that of the median round.")
     return facts
 
@@ -96,12 +92,14 @@ def _facts(record: Hardware) -> list[str]:
 def _add_arithmetic(document: Document, found: Measurements) -> None:
     rows: list[tuple[Any, ...]] = []
     for p in found.products:
-        name = p.precision + f" (computed as {p.computed_as})" * (p.computed_as != p.precision)
+        name = p.precision
+        if p.computed_as != name:
+            name += f" (computed as {p.computed_as})"
         rows.append((name, p.size, *_beside(p.tflops, p.data_sheet_tflops), p.spread, p.error))
     digits = ",.1f" if any(one.tflops > 10 for one in found.products) else ".3f"
     rates = {"TFLOP/s": digits, "data sheet": _RATE, "share": _SHARE, "spread": _SPREAD}
     columns = {"precision": "", "size": ","} | rates | {"error": ".0e"}
-    _add(document, Table("products", "Matrix products", columns, rows))
+    _add(document, Table("products", "Matmuls", columns, rows))
 
     rows = [
         (s.size, s.seconds, *_beside(s.tflops, s.data_sheet_tflops), s.spread, s.residual)

@@ -3,7 +3,6 @@
 import functools
 import math
 import platform
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from jax.sharding import Mesh
 
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import DATA_AXIS
-from resnet_jax.timing import Method, Timing, time_steps
+from resnet_jax.timing import Method, Timing, time_rounds, time_steps
 
 ROUNDS = 5
 
@@ -63,17 +62,13 @@ class Repeated:
     def wait(self) -> None:
         jax.block_until_ready(self.result)
 
-    def seconds_for_one(self) -> float:
-        self.wait()
-        start = time.perf_counter()
-        self.step()
-        self.wait()
-        return time.perf_counter() - start
+    def steps_in(self, seconds: float) -> int:
+        self.step()  # the first call loads kernels and opens connections
+        return math.ceil(1000 * seconds / time_rounds(self.step, self.wait, 1).median_ms)
 
     def time(self, round_seconds: float, agree: Callable[[int], int] = int) -> Timing:
         """Processes that run one program must `agree` on the number of steps."""
-        self.step()  # the first call loads kernels and opens connections
-        steps = agree(math.ceil(round_seconds / self.seconds_for_one()))
+        steps = agree(self.steps_in(round_seconds))
         return time_steps(self.step, self.wait, Method(ROUNDS, steps), on_cpu=False)
 
 

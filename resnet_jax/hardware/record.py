@@ -1,83 +1,100 @@
-"""What `hardware` found, as a record. A `spread` is that of `measure.timing`."""
+"""What `hardware` found, as a record."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import msgspec
-
-from resnet_jax.errors import InputError, refuse_newer
-from resnet_jax.gpu.cards import Card
+from resnet_jax.errors import InputError
+from resnet_jax.gpu.cards import HPL_THRESHOLD, Card
 from resnet_jax.gpu.sensors import Reading
-from resnet_jax.hardware.checks import Check, Status
+from resnet_jax.records import Count, Rate, Record, Spread, convert, damaged, read_fields
 
-FORMAT_VERSION = 1
-KIND = "hardware"
 PARTS = ("products", "linpack", "memory", "transfers", "launch", "collectives", "nccl-search")
 """What may be skipped."""
 
-_MAX_BYTES = 2**26
+Verdict = Literal["pass", "warn", "fail", "not checked"]
+
+# A matmul's relative error: several times what rounding gives.
+_TOLERANCES = {"fp64": 1e-12, "fp32": 5e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2}
 
 
 @dataclass(frozen=True)
-class Product:
+class Check:
+    name: str
+    status: Verdict
+    reason: str
+    device: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}{f', {self.device}' if self.device else ''}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Matmul:
     precision: str
-    size: int
-    tflops: float
-    spread: float
+    size: Count
+    tflops: Rate
+    spread: Spread
     error: float | None
     """Against float64 on the host, relative to the result's norm. None if it is not finite."""
     computed_as: str
     """`fp32` where the error shows that the device has no TF32."""
     data_sheet_tflops: float | None = None
 
+    @property
+    def is_right(self) -> bool:
+        return self.error is not None and self.error <= _TOLERANCES.get(self.precision, 0)
+
 
 @dataclass(frozen=True)
 class Solve:
-    size: int
+    size: Count
     seconds: float
-    tflops: float
-    spread: float
+    tflops: Rate
+    spread: Spread
     residual: float | None
     """HPL's scaled residual. None if it is not finite."""
     data_sheet_tflops: float | None = None
+
+    @property
+    def is_right(self) -> bool:
+        return self.residual is not None and self.residual < HPL_THRESHOLD
 
 
 @dataclass(frozen=True)
 class Bandwidth:
     operation: str
-    bytes: int
+    bytes: Count
     """Of one array."""
-    gb_per_second: float
-    spread: float
+    gb_per_second: Rate
+    spread: Spread
     data_sheet_gb_per_second: float | None = None
     """None for arrays that a cache can help."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    round_trip_us: float
+    round_trip_us: Rate
     """To start an empty program and hear that it is done."""
-    queued_us: float
+    queued_us: Rate
     """For each of many that are not waited for."""
-    spread: float | None = None
+    spread: Spread | None = None
     """The greater of the two's."""
 
 
 @dataclass(frozen=True)
 class Collective:
     operation: str
-    bytes: int
-    latency_us: float
+    bytes: Count
+    latency_us: Rate
     algorithm_gb_per_second: float
-    bus_gb_per_second: float
-    spread: float
+    bus_gb_per_second: Rate
+    spread: Spread
     wrong_values: int
 
 
 @dataclass(frozen=True)
-class Trial:
+class NcclTrial:
     """All-reduce under one choice of NCCL's variables."""
 
     settings: dict[str, str]
@@ -93,8 +110,8 @@ class Load:
     device: int
     name: str
     bus_id: str | None = None
-    tflops: float | None = None
-    gb_per_second: float | None = None
+    tflops: Rate | None = None
+    gb_per_second: Rate | None = None
     products: int = 0
     wrong_products: int = 0
     pattern_bytes: int = 0
@@ -115,27 +132,26 @@ class Load:
 class Measurements:
     """Up to `launch`, of the first device alone."""
 
-    products: list[Product] = field(default_factory=list)
+    products: list[Matmul] = field(default_factory=list)
     linpack: list[Solve] = field(default_factory=list)
     memory: list[Bandwidth] = field(default_factory=list)
     patterns: list[Bandwidth] = field(default_factory=list)
     transfers: list[Bandwidth] = field(default_factory=list)
     launch: Launch | None = None
     collectives: list[Collective] = field(default_factory=list)
-    nccl_search: list[Trial] = field(default_factory=list)
+    nccl_search: list[NcclTrial] = field(default_factory=list)
     devices: list[Load] = field(default_factory=list)
     not_run: dict[str, str] = field(default_factory=dict)
     """A part, and why."""
     errors: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Hardware:
-    verdict: Status
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Record):
+    kind: str = "hardware"
+    verdict: Verdict
     checks: list[Check]
-    date: str
-    machine: dict[str, Any]
-    processes: int
+    processes: Count
     burn_seconds: int
     seconds: float
     data_sheet: Card | None
@@ -144,25 +160,16 @@ class Hardware:
     nccl_settings: dict[str, str] | None
     """The search's winner; empty if that is NCCL's own choice."""
     measurements: Measurements
-    kind: str = KIND
-    format_version: int = FORMAT_VERSION
 
 
 def read_ceilings(path: Path) -> Card:
     advice = "Make one with: resnet-jax hardware --out FILE"
-    try:
-        with path.open("rb") as file:
-            fields = json.loads(file.read(_MAX_BYTES))  # takes a BOM and UTF-16 too
-        if not isinstance(fields, dict) or fields.get("kind") != KIND:
-            raise InputError(f"{path} is not a record of the hardware command. {advice}")
-        refuse_newer(path, fields["format_version"], FORMAT_VERSION)
-        if fields["ceilings"] is None:
-            raise InputError(f"{path} lacks the products or the memory. {advice}")
-        card = msgspec.convert(fields["ceilings"], Card)
-        if not all(1e-9 < x < 1e9 for x in (card.memory_gb_per_second, *card.tflops.values())):
-            raise ValueError("a rate is out of range")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from None
-    except (ValueError, KeyError, TypeError, RecursionError, msgspec.MsgspecError) as error:
-        raise InputError(f"{path} is damaged ({error}). {advice}") from None
+    kind, fields = read_fields(path)
+    if kind != Hardware.kind:
+        raise InputError(f"{path} is not a record of the hardware command. {advice}")
+    if fields.get("ceilings") is None:
+        raise InputError(f"{path} lacks the matmuls or the memory. {advice}")
+    card = convert(fields["ceilings"], Card, path)
+    if not all(1e-9 < x < 1e9 for x in (card.memory_gb_per_second, *card.tflops.values())):
+        raise damaged(path, "a rate is out of range")
     return card

@@ -1,6 +1,5 @@
 """`hardware`: every measurement in turn, and the verdict."""
 
-import dataclasses
 import logging
 import platform
 import time
@@ -10,21 +9,21 @@ from typing import Any
 import msgspec
 from jax.sharding import Mesh
 
-from resnet_jax import timing
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.gpu import cards, cpu_fallback
 from resnet_jax.gpu.devices import DEVICE_ERRORS, data_mesh, is_out_of_memory
 from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.hardware import arithmetic, collectives, host, memory, nccl_search, verdict
 from resnet_jax.hardware.load import hold_load
-from resnet_jax.hardware.plan import Plan, plan_for
+from resnet_jax.hardware.plan import ProbePlan, plan_for
 from resnet_jax.hardware.probe import summary
 from resnet_jax.hardware.record import Hardware, Load, Measurements
+from resnet_jax.records import now
 
 # Each part that one device does alone, and the fields of `Measurements` that it fills.
-_ALONE: dict[str, dict[str, Callable[[Any, Plan, cards.Card | None], Any]]] = {
+_ON_ONE_DEVICE: dict[str, dict[str, Callable[[Any, ProbePlan, cards.Card | None], Any]]] = {
     "memory": {"memory": memory.measure_memory, "patterns": memory.measure_patterns},
-    "products": {"products": arithmetic.measure_products},
+    "products": {"products": arithmetic.measure_matmuls},
     "linpack": {"linpack": arithmetic.measure_linpack},
     "transfers": {"transfers": host.measure_transfers},
     "launch": {"launch": host.measure_launch},
@@ -48,7 +47,7 @@ def survey(cluster: Cluster, burn_seconds: int, skip: Collection[str]) -> Hardwa
     # First: JAX takes most of a card at its first array, and the search's processes need room.
     _together(found, cluster, mesh, plan)
     if cluster.leads:
-        _alone(found, device, plan, sheet)
+        _on_one_device(found, device, plan, sheet)
         log.info(f"Holding a load for {burn_seconds or plan.load_seconds:g} s...")
     cluster.barrier()
     own = msgspec.to_builtins(hold_load(mesh.local_devices, plan, burn_seconds))
@@ -58,8 +57,8 @@ def survey(cluster: Cluster, burn_seconds: int, skip: Collection[str]) -> Hardwa
     return Hardware(
         verdict=cluster.share(verdict.overall(checks)),
         checks=checks,
-        date=timing.now(),
-        machine=dataclasses.asdict(machine),
+        date=now(),
+        machine=machine,
         processes=cluster.size,
         burn_seconds=burn_seconds,
         seconds=time.monotonic() - start,
@@ -70,7 +69,7 @@ def survey(cluster: Cluster, burn_seconds: int, skip: Collection[str]) -> Hardwa
     )
 
 
-def _together(found: Measurements, cluster: Cluster, mesh: Mesh, plan: Plan) -> None:
+def _together(found: Measurements, cluster: Cluster, mesh: Mesh, plan: ProbePlan) -> None:
     if mesh.size == 1:
         found.not_run |= dict.fromkeys(("collectives", "nccl-search"), "there is one device")
     elif mesh.local_devices[0].platform == "cpu":
@@ -92,8 +91,10 @@ def _together(found: Measurements, cluster: Cluster, mesh: Mesh, plan: Plan) -> 
         _note(found, "collectives", error)
 
 
-def _alone(found: Measurements, device: Any, plan: Plan, sheet: cards.Card | None) -> None:
-    for part, fields in _ALONE.items():
+def _on_one_device(
+    found: Measurements, device: Any, plan: ProbePlan, sheet: cards.Card | None
+) -> None:
+    for part, fields in _ON_ONE_DEVICE.items():
         if part in found.not_run:
             continue
         log.info(f"Measuring {part}...")

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from resnet_jax.gpu import cards
 from resnet_jax.gpu.cards import HPL_THRESHOLD
 from resnet_jax.hardware import health
-from resnet_jax.hardware.checks import Check, Status, product_is_right
-from resnet_jax.hardware.record import Load, Measurements
+from resnet_jax.hardware.record import Check, Load, Measurements, Verdict
 from resnet_jax.text import format_bytes
 
 # Each rate of a `Load`, with the shares of its data sheet's below which it warns and fails.
@@ -20,9 +19,9 @@ _OF_PEERS = (0.9, 0.75)
 _UNDER_LOAD = ("throttling", "temperature")
 
 
-def overall(checks: Sequence[Check]) -> Status:
+def overall(checks: Sequence[Check]) -> Verdict:
     statuses = {check.status for check in checks}
-    order: tuple[Status, ...] = ("fail", "warn", "pass")
+    order: tuple[Verdict, ...] = ("fail", "warn", "pass")
     return next((status for status in order if status in statuses), "not checked")
 
 
@@ -39,15 +38,15 @@ def judge(found: Measurements, sheet: cards.Card | None) -> list[Check]:
 def _results(found: Measurements) -> Iterator[Check]:
     first = found.devices[0].label if len(found.devices) > 1 else None  # it alone does these two
     if found.products:
-        wrong = ", ".join(
-            p.precision for p in found.products if not product_is_right(p.precision, p.error)
-        )
+        wrong = ", ".join(p.precision for p in found.products if not p.is_right)
         reason = f"wrong in {wrong}" if wrong else "they agree with float64 on the host"
         yield Check("products", "fail" if wrong else "pass", reason, first)
     if found.linpack:
         worst = max(float("inf") if s.residual is None else s.residual for s in found.linpack)
         reason = f"the scaled residual is {worst:.2g}, and must be under {HPL_THRESHOLD}"
-        yield Check("linpack", "pass" if worst < HPL_THRESHOLD else "fail", reason, first)
+        yield Check(
+            "linpack", "pass" if all(s.is_right for s in found.linpack) else "fail", reason, first
+        )
     if found.collectives:
         wrong = ", ".join({c.operation: 0 for c in found.collectives if c.wrong_values})
         reason = f"wrong values from {wrong}" if wrong else "the values are right"
@@ -74,7 +73,7 @@ def _within_data_sheet(found: Measurements, sheet: cards.Card | None) -> Check:
     return Check("data sheet", "pass", "no figure exceeds what the card can do")
 
 
-def _load(load: Load) -> Iterator[tuple[str, Status, str]]:
+def _load(load: Load) -> Iterator[tuple[str, Verdict, str]]:
     if load.out_of_memory:
         yield "load", "warn", "the card has too little free memory to be tested"
     elif load.error:
@@ -94,7 +93,7 @@ def _load(load: Load) -> Iterator[tuple[str, Status, str]]:
         yield "memory pattern", "not checked", "it needs --burn, and free memory"
 
 
-def _speed(load: Load, everyone: Sequence[Load]) -> Iterator[tuple[str, Status, str]]:
+def _speed(load: Load, everyone: Sequence[Load]) -> Iterator[tuple[str, Verdict, str]]:
     sheet = None if load.reading.partition else cards.data_sheet(load.name)
     peaks = (
         {"tflops": sheet.tflops["fp16"], "gb_per_second": sheet.memory_gb_per_second}
@@ -114,11 +113,11 @@ def _speed(load: Load, everyone: Sequence[Load]) -> Iterator[tuple[str, Status, 
                 yield name, "not checked", lack if rate else "it was not measured"
                 continue
             share = rate / usual
-            status: Status = "fail" if share < fail else "warn" if share < warn else "pass"
+            status: Verdict = "fail" if share < fail else "warn" if share < warn else "pass"
             yield name, status, f"{rate:,.0f} {unit} is {share:.0%} of {usual:,.0f}"
 
 
-def _sensors(load: Load) -> Iterator[tuple[str, Status, str]]:
+def _sensors(load: Load) -> Iterator[tuple[str, Verdict, str]]:
     outcomes = {name: check(load.reading) for name, check in health.CHECKS.items()}
     is_read = any(outcome and outcome[0] != "not checked" for outcome in outcomes.values())
     if load.name != "cpu" and not is_read:  # such a card has not passed

@@ -44,7 +44,7 @@ _TITLES = {
     idle.UNEXPLAINED: "The GPU is idle for a reason that the trace does not show",
     idle.LAUNCH: "The work is launch-bound, in kernels too small to fill the GPU",
     remedies.START_UP: "Start-up is inside the trace",
-    remedies.PRECISION: "Products run in true fp32, and leave the tensor cores unused",
+    remedies.PRECISION: "Matmuls run in true fp32, and leave the tensor cores unused",
     remedies.LAYOUT: "Layout changes take much of the time",
 }
 
@@ -80,7 +80,7 @@ def diagnose(
     several: bool,
 ) -> tuple[str, list[Finding]]:
     settings = facts.settings if facts and facts.implementation == OURS else None
-    advice = f" {remedies.SWEEP}" * remedies.is_table_run(settings)
+    advice = f" {remedies.SWEEP}" if remedies.is_table_run(settings) else ""
     if device is None:
         return _no_kernels(timeline, facts) + advice, []
     usage, whole = facts.usage if facts else Usage(), device.untraced_ms
@@ -205,7 +205,7 @@ def _kernel_suspects(device: Device, facts: ProfileMetadata | None) -> Iterator[
         plain = products - device.tensor_core_share * device.kernel_sum_ms
     names = [kernel.name for kernel in device.top_kernels]
     if _TF32_CARDS.search(device.name) or any(map(_TF32_KERNELS.search, names)):
-        fact = f"{plain:,.1f} of the {products:,.1f} ms in convolutions and products use none"
+        fact = f"{plain:,.1f} of the {products:,.1f} ms in convolutions and matmuls use none"
         detail = f"The saving assumes that they would run {_TENSOR_CORE_GAIN} times as fast."
         saves = scale * plain * (1 - 1 / _TENSOR_CORE_GAIN)
         yield _Suspect(remedies.PRECISION, saves, fact, detail, estimated=True)

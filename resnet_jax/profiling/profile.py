@@ -1,4 +1,4 @@
-"""`profile`: trace our loop, and if asked the PyTorch peer's step, each in its own process."""
+"""`profile`: trace our loop, and if asked the PyTorch baseline's step, each in its own process."""
 
 import datetime
 import logging
@@ -9,7 +9,7 @@ from resnet_jax.baselines.workload import Workload, require_torch
 from resnet_jax.cluster import child
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError
-from resnet_jax.gpu import profile_metadata as facts
+from resnet_jax.gpu import profile_metadata
 from resnet_jax.profiling.traces import nsys
 from resnet_jax.storage import paths
 from resnet_jax.timing import Method
@@ -44,14 +44,14 @@ def profile(
             "Nsight Systems left no report. It needs an NVIDIA GPU; see its output above."
         )
     if torch_mode:
-        ours = facts.read_facts(folder / facts.FILE)
+        ours = profile_metadata.read_facts(folder / profile_metadata.FILE)
         on_cpu = ours.machine["device"] == "cpu"
         if ours.machine["devices"] > 1 and not on_cpu:
             log.warning("PyTorch runs on one GPU. To compare, set CUDA_VISIBLE_DEVICES to one.")
         mode = ("eager" if on_cpu else "cuda-graph") if torch_mode == "auto" else torch_mode
         log.info(f"Profiling torch-{mode}, on a synthetic batch...")
         workload = Workload(config, ours.settings["model.num_classes"], Method(3, steps))
-        child.call(_trace_torch, mode, workload, on_cpu, folder / PEER_FOLDER)
+        child.call(_trace_torch, mode, workload.without_code(), on_cpu, folder / PEER_FOLDER)
     return folder
 
 

@@ -13,9 +13,10 @@ from resnet_jax.errors import InputError, RunError
 
 RUN_CONFIG = "config.json"
 RUN_CONFIG_VERSION = 1
+SWEEP_PLAN = "sweep.json"
 RUN_FILES = (
     *(RUN_CONFIG, "training_log.csv", "system_log.csv", "checkpoints"),
-    *("sweep.json", "results.csv", "parts", "members"),
+    *(SWEEP_PLAN, "results.csv", "parts", "members"),
 )
 """What a command that is given a work folder reads in it."""
 

@@ -16,13 +16,13 @@ from typing import Any
 
 import jax
 
-from resnet_jax import timing
 from resnet_jax.cluster.child import Child
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, public_settings, settings
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.machine import describe_machine
+from resnet_jax.records import now
 from resnet_jax.sweep import strategies
 from resnet_jax.sweep.members import expand
 from resnet_jax.sweep.records import Choice
@@ -62,7 +62,7 @@ class SweepBenchmark:
     peers: list[Rate] = field(default_factory=list)
     images: Choice | None = None
     problems: list[str] = field(default_factory=list)
-    date: str = field(default_factory=timing.now)
+    date: str = field(default_factory=now)
     format_version: int = 1
 
 

@@ -1,4 +1,4 @@
-"""Race one pass's candidate kernels against XLA, each checked before it is timed.
+"""Time one fused kernel's candidate tilings against XLA, each checked before it is timed.
 
 Several processes do this side by side, because lowering a kernel takes a second of Python. They
 compile freely, but take a `turn` for everything that runs on the GPU, so that it is timed alone.
@@ -36,13 +36,15 @@ Turn = Callable[[Attempt | None], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
-class Race:
+class TunedKernel:
     result: PassTime
     times_ms: list[tuple[Tiles, float]]
     rejected: list[tuple[Tiles, str]]
 
 
-def race(shape: Shape, known: Table, multiprocessors: int, most: int, turn: Turn) -> Race:
+def tune_kernel(
+    shape: Shape, known: Table, multiprocessors: int, most: int, turn: Turn
+) -> TunedKernel:
     """`known` has the times of the parts of a shape that can be taken apart."""
     programs, rejected, times = {}, [], []
     for tiles in shortlist(shape, most):
@@ -73,11 +75,11 @@ def race(shape: Shape, known: Table, multiprocessors: int, most: int, turn: Turn
             tuned = compile_program(lowered, data_mesh(1, 1), library_matmuls=True, graphs=False)
             other_ms += device_ms(tuned, sample())
     best, best_ms = min(times, key=lambda pair: pair[1], default=(None, None))
-    return Race(PassTime(shape, best, best_ms, other_ms), times, rejected)
+    return TunedKernel(PassTime(shape, best, best_ms, other_ms), times, rejected)
 
 
 def _rival(shape: Shape, known: Table) -> tuple[float, Program | None]:
-    """The time of the parts that have been raced, and what is left for XLA to do."""
+    """The time of the parts that have been tuned, and what is left for XLA to do."""
     if shape == shape.plain:
         return 0, functools.partial(fusions.plain_reference, fusions.FUSIONS[shape.fusion])
     parts = [shape.plain]

@@ -1,4 +1,4 @@
-"""The processes that race kernels, and their turns on the card.
+"""The processes that autotune kernels, and their turns on the card.
 
 A kernel that faults spoils its process's CUDA context, and one that hangs never returns. Either way
 the process ends, and leaves a note of what it was running.

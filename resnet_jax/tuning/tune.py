@@ -1,21 +1,17 @@
 """`tune`: find the tiles of a recipe's kernels on this card, and whether its step gains by them."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from resnet_jax.baselines.workload import OURS, Workload
-from resnet_jax.benchmark import conditions
-from resnet_jax.benchmark.isolated import measure_alone
+from resnet_jax.benchmark import jax_step
 from resnet_jax.cluster import child
 from resnet_jax.config import Config, override, public_settings
 from resnet_jax.errors import InputError, RunError
@@ -26,32 +22,30 @@ from resnet_jax.kernels.hopper import table as tables
 from resnet_jax.kernels.hopper.table import PassTime, StepTime, Table
 from resnet_jax.kernels.hopper.tiles import Shape, candidates
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
+from resnet_jax.records import Machine, Record, Settings, now
 from resnet_jax.storage import paths
 from resnet_jax.timing import Measurement
-from resnet_jax.tuning import autotune as kernel_race
-from resnet_jax.tuning.autotune import Race
+from resnet_jax.tuning import autotune
+from resnet_jax.tuning.autotune import TunedKernel
 from resnet_jax.tuning.pool import KernelCrash, in_pool
 
 _MOST_CRASHES = 4
 
-Races = Callable[[Sequence[Shape], Table], Iterator[Race]]
+Autotune = Callable[[Sequence[Shape], Table], Iterator[TunedKernel]]
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Tuning:
-    date: str
-    machine: dict[str, Any]
-    settings: dict[str, Any]
+@dataclass(frozen=True, kw_only=True)
+class Tuning(Record):
+    settings: Settings
     table: str
     """The file that the tiles went to."""
     passes: list[PassTime]
-    races: list[Race]
-    """Of the passes that the file did not hold yet."""
+    races: list[TunedKernel]
+    """Of the kernels that the file did not hold yet."""
     hopper: Measurement
     xla: Measurement
-    format_version: int = conditions.FORMAT_VERSION
 
 
 def tune(
@@ -63,7 +57,7 @@ def tune(
     again: bool,
     overwrite: bool = False,
 ) -> Tuning:
-    """For one device, which has `batch_size` images. An interrupted call loses no finished pass."""
+    """For one device, which has `batch_size` images. An interrupted call loses no tuned kernel."""
     config = override(workload.config, {"model.kernels": "hopper"})
     card, shapes = child.call(_survey, config)
     path = out or tables.cached_path(card.name)
@@ -72,40 +66,45 @@ def tune(
     if again:
         others = tuple(measured for measured in table.passes if measured.shape not in shapes)
         table = dataclasses.replace(table, passes=others, crashed=())
-    run = functools.partial(_race_in_processes, jobs, card.multiprocessors, most)
-    table, races = race_all(shapes, table, path, run)
+    run = functools.partial(_tune_in_pool, jobs, card.multiprocessors, most)
+    table, tuned = tune_all(shapes, table, path, run)
 
-    alone = dataclasses.replace(workload, max_devices=1)
-    with _only_the_tiles_of(table):
-        log.info("Timing the whole step, with the kernels and without...")
-        hopper, machine = measure_alone(OURS, dataclasses.replace(alone, config=config))
-        config = override(config, {"model.kernels": "auto"})
-        xla, _ = measure_alone(OURS, dataclasses.replace(alone, config=config))
+    log.info("Timing the whole step, with the kernels and without...")
+    hopper, machine = _time_step(workload, config, table)
+    config = override(config, {"model.kernels": "auto"})
+    xla, _ = _time_step(workload, config, table)
     step = StepTime(work_of(config, "gpu", 1), hopper.step_ms, xla.step_ms)
     _save(table.updated(dataclasses.replace(table, steps=(step,))), path)
-    passes = [measured for measured in table.passes if measured.shape in shapes]
-    settings = public_settings(workload.config)
-    return Tuning(conditions.now(), machine or {}, settings, str(path), passes, races, hopper, xla)
+    return Tuning(
+        date=now(),
+        machine=machine,
+        settings=public_settings(workload.config),
+        table=str(path),
+        passes=[measured for measured in table.passes if measured.shape in shapes],
+        races=tuned,
+        hopper=hopper,
+        xla=xla,
+    )
 
 
-def race_all(
-    shapes: Sequence[Shape], table: Table, path: Path, run: Races
-) -> tuple[Table, list[Race]]:
-    """The largest first, and plain passes before those that must beat their parts at their best."""
+def tune_all(
+    shapes: Sequence[Shape], table: Table, path: Path, run: Autotune
+) -> tuple[Table, list[TunedKernel]]:
+    """The largest first, and plain kernels before those that must beat their tuned parts."""
     done = {measured.shape for measured in table.passes if measured.tiles}
     wanted = [shape for shape in shapes if shape not in done and candidates(shape)]
     wanted.sort(key=lambda shape: -shape.bytes)
-    races: dict[Shape, Race] = {}
+    tuned: dict[Shape, TunedKernel] = {}
     crashes = 0
-    while left := [shape for shape in wanted if shape not in races]:
+    while left := [shape for shape in wanted if shape not in tuned]:
         try:
-            for race in run([shape for shape in left if shape == shape.plain] or left, table):
-                races[race.result.shape] = race
-                log.info(f"{len(races)}/{len(wanted)} {race.result.shape}")
-                for tiles, reason in race.rejected:
-                    log.warning(f"{race.result.shape} with {tiles} {reason}.")
+            for one in run([shape for shape in left if shape == shape.plain] or left, table):
+                tuned[one.result.shape] = one
+                log.info(f"{len(tuned)}/{len(wanted)} {one.result.shape}")
+                for tiles, reason in one.rejected:
+                    log.warning(f"{one.result.shape} with {tiles} {reason}.")
                 _save(
-                    table := table.updated(dataclasses.replace(table, passes=(race.result,))), path
+                    table := table.updated(dataclasses.replace(table, passes=(one.result,))), path
                 )
         except KernelCrash as crash:
             _save(
@@ -116,7 +115,7 @@ def race_all(
                     f"{crash} That is {crashes} such kernels, so tuning stops."
                 ) from None
             log.warning(f"{crash} Going on without it.")
-    return table, list(races.values())
+    return table, list(tuned.values())
 
 
 def _table_to_extend(path: Path, card: str, *, kept: bool) -> Table:
@@ -134,7 +133,7 @@ def _table_to_extend(path: Path, card: str, *, kept: bool) -> Table:
             f"{path} is for {table.card} under JAX {table.jax}, and this is {card} under "
             f"{jax.__version__}. Give another --out, or --overwrite."
         )
-    return Table(card, date=conditions.now(), jax=jax.__version__)
+    return Table(card, date=now(), jax=jax.__version__)
 
 
 def _save(table: Table, path: Path) -> None:
@@ -144,17 +143,13 @@ def _save(table: Table, path: Path) -> None:
         raise paths.cannot_write(path, error) from None
 
 
-@contextlib.contextmanager
-def _only_the_tiles_of(table: Table) -> Iterator[None]:
-    """With no verdict on a whole step, so that `auto` stays with XLA."""
-    before = os.environ.get(tables.VARIABLE, "")
+def _time_step(workload: Workload, config: Config, table: Table) -> tuple[Measurement, Machine]:
+    """With the tiles of `table` but no verdict on a whole step, so that `auto` stays with XLA."""
+    workload = dataclasses.replace(workload, config=config, max_devices=1)
     with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
         _save(dataclasses.replace(table, steps=()), path := Path(folder, "tiles.json"))
-        os.environ[tables.VARIABLE] = str(path)
-        try:
-            yield
-        finally:
-            os.environ[tables.VARIABLE] = before
+        with child.Child({tables.VARIABLE: str(path)}) as process:
+            return process.call(jax_step.measure, OURS, workload)
 
 
 def _survey(config: Config) -> tuple[devices.HopperCard, tuple[Shape, ...]]:
@@ -174,8 +169,10 @@ def _survey(config: Config) -> tuple[devices.HopperCard, tuple[Shape, ...]]:
     return card, plan.passes
 
 
-def _race_in_processes(
+def _tune_in_pool(
     jobs: int, multiprocessors: int, most: int, shapes: Sequence[Shape], known: Table
-) -> Iterator[Race]:
-    calls = [functools.partial(kernel_race.race, s, known, multiprocessors, most) for s in shapes]
+) -> Iterator[TunedKernel]:
+    calls = [
+        functools.partial(autotune.tune_kernel, s, known, multiprocessors, most) for s in shapes
+    ]
     return in_pool(calls, jobs)

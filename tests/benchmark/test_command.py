@@ -17,7 +17,7 @@ def test_bench_times_each_peer_on_the_same_model(cli, tmp_path, torch):
     assert peers[1]["details"]["kernels"].startswith("reference")
     assert ours["images_per_second"] == pytest.approx(4000 / sorted(ours["round_step_ms"])[2])
     assert record["machine"]["versions"]["jax"]
-    assert "the fastest peer" in err
+    assert "the fastest baseline" in err
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["demo-bench"]
     assert json.loads(next(tmp_path.rglob("train-*.json")).read_text()) == record
 

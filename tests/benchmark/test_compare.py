@@ -55,13 +55,20 @@ def test_other_code_is_compared_only_as_a_best(variant, details):
         (0.94, {"spread": 0.07}, 0),
         (0.94, {"details": {"kernels": "hopper"}}, 1),
         (1.5, {}, 0),
-        (1, {"status": "out of memory", "images_per_second": None}, 1),
     ],
 )
 def test_the_threshold(cli, variant, factor, fields, status):
     new = variant("new", factor, **fields)
     assert cli("compare", BASE, new, "--threshold", "5%")[0] == status
     assert cli("compare", BASE, new)[0] == 0
+
+
+def test_a_case_that_no_longer_runs_is_a_regression(tmp_path):
+    record = json.loads((scan := RESULTS / "h100-scan.json").read_text())
+    record["results"][0] |= {"status": "out of memory", "images_per_second": None}
+    (tmp_path / "new.json").write_text(json.dumps(record))
+    (entry,) = compare([scan, tmp_path / "new.json"], 5).regressions
+    assert (entry.score.setup, entry.score.status) == ("bf16, batch 32", "out of memory")
 
 
 def test_a_threshold_that_checks_nothing_is_refused(cli):
@@ -81,15 +88,15 @@ def test_noise_is_marked(variant):
 
 def test_a_hardware_record_gives_its_best_rates(tmp_path):
     products = [
-        {"precision": "tf32", "size": size, "tflops": rate, "spread": 0, "computed_as": "fp32"}
+        {"precision": "tf32", "size": size, "tflops": rate, "spread": 0}
+        | {"error": 0, "computed_as": "fp32"}
         for size, rate in ((8192, 12), (4096, 14))
     ]
     memory = [
         {"operation": "copy", "bytes": size, "gb_per_second": rate, "spread": 0}
         for size, rate in ((2**30, 800), (2**20, 2000))
     ]
-    record = json.loads(BASE.read_text()) | {"kind": "hardware"}
-    del record["benchmark"]
+    record = json.loads((RESULTS / "h100-hardware.json").read_text())
     record["measurements"] = {"products": products, "memory": memory}
     (tmp_path / "v100.json").write_text(json.dumps(record), "utf-16")
     best = compare([tmp_path / "v100.json"]).best

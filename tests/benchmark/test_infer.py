@@ -5,10 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from resnet_jax.baselines.workload import Workload
-from resnet_jax.benchmark import forward as inference
-from resnet_jax.benchmark import isolated, jax_infer
-from resnet_jax.benchmark.forward import Forward, Inference, Latency
+from resnet_jax.baselines.workload import LAYERS, Forward, Workload
+from resnet_jax.benchmark import forward, infer, jax_infer
+from resnet_jax.benchmark.forward import Inference, Latency
 from resnet_jax.cluster import child
 from resnet_jax.config import Config, override
 from resnet_jax.kernels.hopper.dispatch import Runner
@@ -17,7 +16,7 @@ from resnet_jax.models.folded_layers import FastFoldedLayers, FoldedLayers, Prod
 from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model
-from resnet_jax.timing import Method
+from resnet_jax.timing import Method, Timing
 
 ONCE = Method(1, 1)
 
@@ -87,7 +86,7 @@ def test_the_cudnn_peer_is_the_same_network(torch, tmp_path, monkeypatch):
     monkeypatch.setattr(
         torch, "cudnn_convolution_relu", lambda x, w, *r: conv_add_relu(x, w, 0, 0, *r)
     )
-    np.savez(tmp_path / inference.LAYERS)
+    np.savez(tmp_path / LAYERS)
     model, x = torch_infer.load_folded(small("resnet50", 16), tmp_path), torch.randn(2, 3, 16, 16)
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules())
     torch.testing.assert_close(torch_infer.CudnnResNet(model)(x), model(x))
@@ -97,14 +96,14 @@ def test_the_cudnn_peer_is_the_same_network(torch, tmp_path, monkeypatch):
 def measure(tmp_path):
     """Of one back end for each function from images to logits. The truth is the image itself."""
     images = np.arange(1.0, 7.0).reshape(3, 2)
-    np.savez(tmp_path / inference.SAMPLE, images=images, logits=images)
+    np.savez(tmp_path / forward.SAMPLE, images=images, logits=images)
 
     def run(*functions, trace=None):
         def build(function):
             return lambda images: Forward(tuple, tuple, lambda: function(images))
 
         cases = [(Inference("x", 8, False), build(function)) for function in functions]
-        return inference.measure_all(cases, small("resnet18", 8), tmp_path, trace)
+        return forward.measure_all(cases, small("resnet18", 8), tmp_path, trace)
 
     return run
 
@@ -139,7 +138,7 @@ def test_latency_is_split_by_a_trace(measure, monkeypatch):
         ]
         path.write_text(json.dumps(events))
 
-    monkeypatch.setattr(inference, "time_calls", lambda call, wait, calls: [2.0] * calls)
+    monkeypatch.setattr(forward, "time_rounds", lambda call, wait, calls: Timing(1, [2.0] * calls))
     (result,) = measure(lambda x: x, trace=trace)
     assert (result.kernel_ms, result.gap_ms, result.kernels_per_call) == (0.5, 1.5, 3)
 
@@ -155,7 +154,7 @@ def test_times_outlive_a_crash_in_the_profiler(measure, tmp_path, monkeypatch):
 
     monkeypatch.setattr(child, "call", call)
     workload = small("resnet18", 8)
-    (result,) = isolated.measure_inference_alone("x", workload, [8], tmp_path, on_cpu=False)
+    (result,) = infer.measure("x", workload, [8], tmp_path, on_cpu=False)
     assert (result.status, result.latency_ms.calls, result.kernel_ms) == ("ok", 1, None)
 
 

@@ -7,8 +7,7 @@ import signal
 
 import pytest
 
-from resnet_jax.benchmark import conditions, infer, train
-from resnet_jax.benchmark.forward import Inference, Latency
+from resnet_jax.benchmark import record as benchmark_record
 from resnet_jax.cluster import child
 from resnet_jax.errors import RunError
 
@@ -34,24 +33,6 @@ class Killed(BaseException):
 @pytest.fixture
 def bench(cli, card, monkeypatch):
     """Runs one of `RUNS` on the card, and calls `fault` in the measurement numbered `at`."""
-    card.machine |= {"toolkit": "CUDA 13", "power_limit_w": 700}
-
-    def step(name, workload, on_cpu=False):
-        measurement, _ = card.measure(name, workload, on_cpu)
-        measurement.details.update(kernels="xla", effective_precision="bf16")
-        return measurement, card.machine
-
-    def forward(name, workload, batches, folder, on_cpu):
-        card.asked.append((name, workload.config))
-        card.faults["resnet50"]()
-        return [Inference(name, 8, False, "ok", None, 100.0, 0.0, Latency.of([1.0]))]
-
-    prepared = {"machine": card.machine, "effective_precision": "bf16"}
-    monkeypatch.setattr(train, "measure_alone", step)
-    monkeypatch.setattr(infer, "measure_inference_alone", forward)
-    monkeypatch.setattr(infer, "prepare_inference_alone", lambda *_: prepared)
-    for module in (train, infer):
-        monkeypatch.setattr(module, "require_torch", lambda config: None)
 
     def run(kind, fault=None, at=None):
         card.asked, card.faults["resnet50"] = [], lambda: len(card.asked) == at and fault()
@@ -84,7 +65,6 @@ def test_a_killed_run_leaves_a_record_that_says_what_it_lacks(bench, cli, tmp_pa
     (path, record), missing = saved(tmp_path), RUNS[kind][1][done - 1]
     assert (len(record["results"]), record["not_measured"]) == (done, missing)
     assert not any(map(record.get, ("fastest_peer", "ratio_to_fastest_peer", "leads")))
-    assert record.get("interrupted", True)
     status, out, _ = cli("compare", path)
     assert status == 0
     assert f"is unfinished. Not measured: {', '.join(missing)}." in " ".join(out.split())
@@ -94,7 +74,7 @@ def test_a_killed_run_leaves_a_record_that_says_what_it_lacks(bench, cli, tmp_pa
 def test_sigterm_prints_what_was_done(bench, tmp_path, kind):
     status, out, err = bench(kind, terminate, at=3)
     assert (status, json.loads(out)) == (75, saved(tmp_path)[1])
-    assert ("is unfinished" in err, "fastest peer" in err) == (True, False)
+    assert ("is unfinished" in err, "fastest baseline" in err) == (True, False)
     assert ("so far" in " ".join(err.split())) == (kind == "scan")
 
 
@@ -103,7 +83,7 @@ def test_a_finished_run_lacks_nothing(bench, tmp_path, kind):
     status, out, err = bench(kind)
     _, record = saved(tmp_path)
     assert (status, json.loads(out), record["not_measured"]) == (0, record, [])
-    assert ("unfinished" in err, "fastest peer" in err) == (False, kind != "scan")
+    assert ("unfinished" in err, "fastest baseline" in err) == (False, kind != "scan")
 
 
 def test_a_signal_before_any_result_saves_nothing(bench, tmp_path):
@@ -116,15 +96,19 @@ def test_a_signal_before_any_result_saves_nothing(bench, tmp_path):
 def test_a_failed_peer_is_not_unfinished_but_qualifies_the_ratio(bench, kind):
     status, out, err = bench(kind, throw(RunError("no /home/ada/cc")), at=3)
     assert (status, json.loads(out)["not_measured"], "/ada" in out) == (1, [], False)
-    assert "fastest peer that ran" in " ".join(err.split())
+    assert "fastest baseline that ran" in " ".join(err.split())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_process_that_is_ended_just_before_us_has_not_failed(
     bench, tmp_path, monkeypatch, number
 ):
+    def ended():
+        with child.Child() as process:
+            process.call(signal.raise_signal, number)
+
     monkeypatch.setattr(child.time, "sleep", lambda seconds: seconds == 1 and terminate())
-    assert bench("scan", lambda: child.call(signal.raise_signal, number), at=2)[0] == 75
+    assert bench("scan", ended, at=2)[0] == 75
     assert [result["status"] for result in saved(tmp_path)[1]["results"]] == ["ok"]
 
 
@@ -139,7 +123,7 @@ def test_a_disk_that_fills_keeps_the_last_whole_record(bench, tmp_path, monkeypa
 
 
 def test_runs_of_the_same_second_keep_a_file_each(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(conditions, "now", lambda: "2026-01-02T03:04:05+00:00")
+    monkeypatch.setattr(benchmark_record, "now", lambda: "2026-01-02T03:04:05+00:00")
     bench("train"), bench("train")
     names = {path.name for path in tmp_path.rglob("*.json")}
     assert names == {"train-2026-01-02T030405.json", "train-2026-01-02T030405-2.json"}

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from resnet_jax.records import Machine
 from tests.training.small import ROOT
 
 STORED = ROOT / "tests" / "fixtures" / "records-1"
@@ -33,7 +34,7 @@ def test_a_suite_is_continued(cli, card, tmp_path):
     (tmp_path / "out").mkdir()
     shutil.copy(STORED / "suite.json", tmp_path / "out")
     stored = json.loads((STORED / "suite.json").read_text())
-    card.machine = stored["machine"]
+    card.machine = Machine(**stored["machine"])
     arguments = "bench suite --out out --models alexnet,vgg16 --set model.width=8 --json"
     status, out, _ = cli(*arguments.split())
     *kept, new = json.loads(out)["results"]

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from resnet_jax.benchmark import faults
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.devices import effective_precision
 from resnet_jax.gpu.sensors import PowerMeter
+from resnet_jax.records import failure
 
 SUITE = ("bench", "suite", "--out", "out", "--precisions", "bf16", "--json")
 ONE = (*SUITE, "--devices", "one")
@@ -90,7 +90,7 @@ def test_a_folder_takes_one_set_of_conditions(cli, card, tmp_path):
     before = (tmp_path / "out/suite.json").read_bytes()
     status, _, err = cli(*ONE, "--set", "model.width=8")
     assert (status, "model.width not set, and now it is 8" in err) == (2, True)
-    card.machine["versions"]["jax"] = "0.12"
+    card.machine.versions["jax"] = "0.12"
     status, _, err = cli(*ONE)
     assert (status, "jax 0.11.2, and now it is 0.12" in err) == (2, True)
     assert (tmp_path / "out/suite.json").read_bytes() == before
@@ -194,4 +194,4 @@ def test_power_is_summed_over_cards_once_it_has_settled():
     ],
 )
 def test_running_out_of_memory_is_told_from_a_fault(message, expected):
-    assert (faults.status_of(message) == "out of memory") == expected
+    assert (failure(message)["status"] == "out of memory") == expected

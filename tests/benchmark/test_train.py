@@ -3,10 +3,12 @@ import types
 import pytest
 
 from resnet_jax import timing
-from resnet_jax.baselines.workload import Workload
+from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, Workload
 from resnet_jax.benchmark import train
+from resnet_jax.cluster import child
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError
+from resnet_jax.records import Machine
 from resnet_jax.timing import Measurement, Method, Timing
 
 
@@ -31,18 +33,18 @@ def test_the_ratio_is_to_the_fastest_sound_peer(monkeypatch, device, fastest, ra
     step_ms = {"resnet-jax": 10, "torch-eager": 30, "torch-reduce-overhead": 1, "flax": 15}
     step_ms["torch-cuda-graph"] = 12
 
-    def measure_alone(name, workload, on_cpu=False):
+    def call(function, name, workload, on_cpu):
         assert workload.max_devices == 1
         if name not in step_ms:
             raise RunError("no compiler")
         loss = float("nan") if name == "torch-reduce-overhead" else 1.0
         rest = {"compile_seconds": 0, "peak_memory_bytes": 0, "parameters": 1, "final_loss": loss}
         rounds = Timing(1, [step_ms[name], step_ms[name], 99])
-        return Measurement.of(name, rounds, 8, **rest), {"device": device}
+        return Measurement.of(name, rounds, 8, **rest), Machine(device, 1, "", 1, {})
 
-    monkeypatch.setattr(train, "measure_alone", measure_alone)
-    monkeypatch.setattr(train, "require_torch", lambda _: None)
-    record = train.bench_train(Workload(Config(), 10, Method()), ["torch", "flax"])
+    monkeypatch.setattr(child, "call", call)
+    names = [*(f"torch-{mode}" for mode in DEFAULT_TORCH_MODES), "flax"]
+    *_, record = train.bench_train(Workload(Config(), 10, Method()), names)
     assert (record.fastest_peer, len(record.skipped)) == (fastest, skipped)
     assert record.ratio_to_fastest_peer == pytest.approx(ratio)
     assert record.failed["torch-compile"] == "no compiler"

@@ -1,7 +1,7 @@
-from resnet_jax.hardware.plan import Plan
+from resnet_jax.hardware.plan import ProbePlan
 
-PLAN = Plan(
-    product_size=64,
+PLAN = ProbePlan(
+    matmul_size=64,
     linpack_sizes=(48,),
     array_bytes=(2**14,),
     transfer_bytes=(2**12,),

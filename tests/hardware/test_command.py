@@ -100,8 +100,12 @@ def test_a_cards_error_fails_it_but_a_lack_of_memory_does_not(cli, small, monkey
         return call
 
     monkeypatch.setattr(load, "compile_for", raising("CUDA_ERROR_ECC_UNCORRECTABLE"))
-    monkeypatch.setitem(survey._ALONE, "linpack", {"linpack": raising("RESOURCE_EXHAUSTED")})
-    monkeypatch.setitem(survey._ALONE, "launch", {"launch": raising("CUDA_ERROR_LAUNCH_FAILED")})
+    monkeypatch.setitem(
+        survey._ON_ONE_DEVICE, "linpack", {"linpack": raising("RESOURCE_EXHAUSTED")}
+    )
+    monkeypatch.setitem(
+        survey._ON_ONE_DEVICE, "launch", {"launch": raising("CUDA_ERROR_LAUNCH_FAILED")}
+    )
     status, out, _ = cli("hardware", "--json", "--skip=products,memory,transfers,collectives")
     assert (status, {name for name, _ in with_status(out, "fail")}) == (1, {"load", "launch"})
     assert ("linpack", None) in with_status(out, "not checked")

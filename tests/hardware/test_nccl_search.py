@@ -4,13 +4,13 @@ from resnet_jax.cluster.child import Child
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.hardware import nccl_search
-from resnet_jax.hardware.record import Collective, Measurements, Trial
+from resnet_jax.hardware.record import Collective, Measurements, NcclTrial
 
 TREE, RING = ({"NCCL_ALGO": name, "NCCL_PROTO": "LL128"} for name in ("Tree", "Ring"))
 
 
 def trial(settings, rate, spread=0.01, wrong=0):
-    return Trial(settings, [Collective("all-reduce", 2**28, 1, rate, rate, spread, wrong)])
+    return NcclTrial(settings, [Collective("all-reduce", 2**28, 1, rate, rate, spread, wrong)])
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def trial(settings, rate, spread=0.01, wrong=0):
         ([trial(TREE, 104)], {}),
         ([trial(TREE, 120, spread=0.3)], {}),
         ([trial(TREE, 150, wrong=1), trial(RING, 110)], RING),
-        ([Trial(TREE, error="ended with status 1")], {}),
+        ([NcclTrial(TREE, error="ended with status 1")], {}),
     ],
 )
 def test_the_winner_is_right_and_ahead_by_more_than_noise(others, best):

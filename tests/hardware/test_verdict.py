@@ -18,8 +18,8 @@ from resnet_jax.hardware.record import (
     Collective,
     Hardware,
     Load,
+    Matmul,
     Measurements,
-    Product,
     Solve,
 )
 from resnet_jax.hardware.verdict import judge, overall
@@ -198,11 +198,11 @@ def test_a_lone_card_is_held_to_its_data_sheet(monkeypatch):
 @pytest.mark.parametrize(
     ("found", "faults"),
     [
-        ({"products": [Product("bf16", 8, 990, 0, 2e-3, "bf16", 989.4)]}, {"data sheet": "warn"}),
+        ({"products": [Matmul("bf16", 8, 990, 0, 2e-3, "bf16", 989.4)]}, {"data sheet": "warn"}),
         ({"memory": [Bandwidth("copy", 8, 4801, 0, 4800)]}, {"data sheet": "warn"}),
         ({"memory": [Bandwidth("copy", 8, 4799, 0, 4800)]}, {}),
-        ({"products": [Product("fp32", 8, 50, 0, 3e-4, "fp32")]}, {"products": "fail"}),
-        ({"products": [Product("fp16", 8, 50, 0, None, "fp16")]}, {"products": "fail"}),
+        ({"products": [Matmul("fp32", 8, 50, 0, 3e-4, "fp32")]}, {"products": "fail"}),
+        ({"products": [Matmul("fp16", 8, 50, 0, None, "fp16")]}, {"products": "fail"}),
         ({"linpack": [Solve(8, 1, 1, 0, 0.01), Solve(9, 1, 1, 0, 16)]}, {"linpack": "fail"}),
         ({"linpack": [Solve(8, 1, 1, 0, None)]}, {"linpack": "fail"}),
         ({"collectives": [Collective("all-gather", 8, 1, 1, 1, 0, 1)]}, {"collectives": "fail"}),
