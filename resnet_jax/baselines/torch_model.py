@@ -90,7 +90,7 @@ def build_optimizer(config: Config, model: nn.Module, rate: float) -> torch.opti
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
         {
             "params": [p for p in parameters if p.ndim == 1],
-            "weight_decay": settings.weight_decay * settings.decay_norms_and_biases,
+            "weight_decay": settings.weight_decay if settings.decay_norms_and_biases else 0.0,
         },
     ]
     if settings.name == "sgd":

@@ -67,7 +67,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSize:
     """A `ModelCost`, which cannot be imported without JAX."""
 
     image_size: int
@@ -84,7 +84,7 @@ class Suite(Benchmark):
 
     benchmark: str = "suite"
     results: list[Result]
-    models: dict[str, Model]
+    models: dict[str, ModelSize]
 
 
 def check_selection(selection: Selection) -> None:
@@ -155,14 +155,14 @@ def with_scaling(results: list[Result]) -> list[Result]:
     return [dataclasses.replace(r, scaling_efficiency=efficiency(r)) for r in results]
 
 
-def _survey(selection: Selection, names: Sequence[str]) -> tuple[Machine, dict[str, Model]]:
+def _survey(selection: Selection, names: Sequence[str]) -> tuple[Machine, dict[str, ModelSize]]:
     """In a subprocess. The costs are those in float32."""
     from resnet_jax.models.cost import model_cost
 
     machine, costs = whole_machine(), {}
     for name in names:
         config = _config(selection, {"model.name": name, "precision": "fp32"})
-        costs[name] = Model(**vars(model_cost(config, classes_of(config))))
+        costs[name] = ModelSize(**vars(model_cost(config, classes_of(config))))
     return machine, costs
 
 
@@ -177,7 +177,7 @@ def _changed(selection: Selection) -> dict[str, Any]:
     return {key: parsed[key] for key in sorted(selection.changes)}
 
 
-def _cases(selection: Selection, machine: Machine, models: dict[str, Model]) -> list[Case]:
+def _cases(selection: Selection, machine: Machine, models: dict[str, ModelSize]) -> list[Case]:
     on_cpu, count = machine.is_cpu, machine.devices
     names = implementations(baselines(Config(), selection.against, selection.torch_modes), machine)
     runs = [(name, 1, VARIABLES[0]) for name in names if "one" in selection.devices or count == 1]

@@ -23,7 +23,7 @@ _ROW = 256
 _BYTES_A_PROGRAM = 8 * GIB
 
 
-class Operation(NamedTuple):
+class Access(NamedTuple):
     function: Callable[[Array, Array, Array], Array]
     """Of two float32 vectors, and `zero`."""
     arrays: int = 2
@@ -51,17 +51,17 @@ def _random(a: Array, _: Array, zero: Array, width: int, share: int) -> Array:
 
 
 STREAM = {
-    "copy": Operation(lambda a, b, zero: _opaque(a, zero)),
-    "scale": Operation(lambda a, b, zero: 3 * _opaque(a, zero)),
-    "add": Operation(lambda a, b, zero: _opaque(a, zero) + b, 3),
-    "triad": Operation(lambda a, b, zero: b + 3 * _opaque(a, zero), 3),
+    "copy": Access(lambda a, b, zero: _opaque(a, zero)),
+    "scale": Access(lambda a, b, zero: 3 * _opaque(a, zero)),
+    "add": Access(lambda a, b, zero: _opaque(a, zero) + b, 3),
+    "triad": Access(lambda a, b, zero: b + 3 * _opaque(a, zero), 3),
 }
 PATTERNS = {
-    "stride 2": Operation(functools.partial(_strided, stride=2)),
-    "stride 32": Operation(functools.partial(_strided, stride=32)),
-    "transposed": Operation(_transposed),
-    "random rows of 1 KiB": Operation(functools.partial(_random, width=_ROW, share=1)),
-    "random words": Operation(functools.partial(_random, width=1, share=32)),
+    "stride 2": Access(functools.partial(_strided, stride=2)),
+    "stride 32": Access(functools.partial(_strided, stride=32)),
+    "transposed": Access(_transposed),
+    "random rows of 1 KiB": Access(functools.partial(_random, width=_ROW, share=1)),
+    "random words": Access(functools.partial(_random, width=1, share=32)),
 }
 
 

@@ -13,11 +13,10 @@ from resnet_jax.gpu.sensors import Usage
 from resnet_jax.profiling.devices import Device, Total, analyze_devices, totals
 from resnet_jax.profiling.diagnosis import Finding, diagnose
 from resnet_jax.profiling.idle import Host
-from resnet_jax.profiling.layers import Layers, analyze_layers
-from resnet_jax.profiling.ranks import Rank, slowest
+from resnet_jax.profiling.layers import LayerTimes, analyze_layers
+from resnet_jax.profiling.ranks import Origin, Rank, beside, named_alike, rank_in_name, slowest
 from resnet_jax.profiling.timeline import Timeline
 from resnet_jax.profiling.traces import locate, read_trace
-from resnet_jax.profiling.traces.ranks import Origin, beside, named_alike, rank_in_name
 
 FORMAT_VERSION = 1
 
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Run:
+class ProfiledRun:
     """Of a trace that we made."""
 
     implementation: str
@@ -49,8 +48,8 @@ class Analysis:
     """0 if the trace marks none."""
     over_steps: Device | None
     """The diagnosed device, from the start of the first step."""
-    run: Run | None
-    layers: Layers | None
+    run: ProfiledRun | None
+    layers: LayerTimes | None
     left_out: dict[str, int]
     """Counts of events, by reason, in all the ranks."""
     ranks: list[Rank] = field(default_factory=list)
@@ -65,23 +64,25 @@ class Analysis:
 
 
 def analyze(path: Path, ceilings: Card | None = None) -> tuple[Analysis, Timeline]:
-    trace, facts, folder = locate(path)
-    if path.is_dir() and not facts:
+    trace, metadata, folder = locate(path)
+    if path.is_dir() and not metadata:
         analysis, timeline = _analyze_ranks(trace, beside(trace, path))
     else:
         timeline = read_trace(trace)
-        layers = _layers(facts, folder, ceilings)
-        analysis = analyze_timeline(str(trace), timeline, facts, layers)
+        layers = _layers(metadata, folder, ceilings)
+        analysis = analyze_timeline(str(trace), timeline, metadata, layers)
     if ceilings and not analysis.layers:
         log.warning("--ceilings is not used: a roofline needs times by layer, which profile gives.")
     return analysis, timeline
 
 
-def _layers(facts: ProfileMetadata | None, folder: Path, ceilings: Card | None) -> Layers | None:
-    if facts and facts.layer_trace and (folder / facts.layer_trace).exists():
+def _layers(
+    metadata: ProfileMetadata | None, folder: Path, ceilings: Card | None
+) -> LayerTimes | None:
+    if metadata and metadata.layer_trace and (folder / metadata.layer_trace).exists():
         try:
             return analyze_layers(
-                read_trace(folder / facts.layer_trace, by_operation=True), facts, ceilings
+                read_trace(folder / metadata.layer_trace, by_operation=True), metadata, ceilings
             )
         except InputError as error:
             log.warning(f"There are no times by layer: {error}")
@@ -134,22 +135,24 @@ def _analyze_ranks(newest: Path, others: list[Path]) -> tuple[Analysis, Timeline
 def analyze_timeline(
     name: str,
     timeline: Timeline,
-    facts: ProfileMetadata | None = None,
-    layers: Layers | None = None,
+    metadata: ProfileMetadata | None = None,
+    layers: LayerTimes | None = None,
 ) -> Analysis:
     host, steps = Host(timeline), timeline.steps
-    untraced_ms = steps * facts.step_ms if facts and facts.step_ms and steps else None
+    untraced_ms = steps * metadata.step_ms if metadata and metadata.step_ms and steps else None
     devices = analyze_devices(timeline, host, untraced_ms)
     main, over_steps, run = _least_busy(devices), None, None
-    verdict, findings = diagnose(timeline, host, main, facts, several=len(devices) > 1)
+    verdict, findings = diagnose(timeline, host, main, metadata, several=len(devices) > 1)
     if main and steps:
         marked = analyze_devices(timeline, host, untraced_ms, _start_of_the_steps(timeline))
         over_steps = next((device for device in marked if device.id == main.id), None)
-    if facts:
+    if metadata:
         # The host's clock also counts the profiler's own start.
-        traced_ms = over_steps.kernel_span_ms / steps if over_steps else facts.traced_step_ms
-        times = (facts.step_ms, traced_ms)
-        run = Run(facts.implementation, *times, facts.usage, facts.settings, facts.machine)
+        traced_ms = over_steps.kernel_span_ms / steps if over_steps else metadata.traced_step_ms
+        times = (metadata.step_ms, traced_ms)
+        run = ProfiledRun(
+            metadata.implementation, *times, metadata.usage, metadata.settings, metadata.machine
+        )
     calls = totals(timeline, timeline.calls)
     return Analysis(
         *(name, timeline.format, verdict, findings, devices, calls, steps, over_steps, run, layers),

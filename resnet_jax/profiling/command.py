@@ -12,7 +12,7 @@ from resnet_jax.baselines.workload import TORCH_MODES
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.cards import Card
 from resnet_jax.hardware.record import read_ceilings
-from resnet_jax.profiling.profile import PEER_FOLDER, Capture, capture_images, profile
+from resnet_jax.profiling.profile import BASELINE_FOLDER, Capture, capture_images, profile
 from resnet_jax.training.command import read_measured_config
 
 MOST_STEPS = 1000
@@ -76,7 +76,7 @@ def run_profile(args: argparse.Namespace, capture: Capture = capture_images) -> 
     torch_mode = args.torch_mode if args.against else None
     folder = profile(capture, config, args.steps, use_nsys=args.nsys, torch_mode=torch_mode)
     log.info(f"The trace is in {folder}")
-    return _analyze(folder, folder / PEER_FOLDER if args.against else None, ceilings, args)
+    return _analyze(folder, folder / BASELINE_FOLDER if args.against else None, ceilings, args)
 
 
 def run_analyze(args: argparse.Namespace) -> int:
@@ -111,7 +111,7 @@ def _analyze(
     comparison = compare(analysis, analyze(against)[0]) if against else None
     document = analysis_document(analysis, comparison)
     if args.html or args.export:
-        document.figures.insert(1 + bool(comparison), timeline_figure(timeline))
+        document.figures.insert(2 if comparison else 1, timeline_figure(timeline))
     cli.publish(document, args)
     if args.json:
         extra = {"comparison": dataclasses.asdict(comparison)} if comparison else {}

@@ -21,7 +21,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TraceComparison:
     verdict: str
     per_step: bool
     """False unless both traces mark their steps."""
@@ -32,12 +32,12 @@ class Comparison:
     against: Analysis
 
 
-def compare(a: Analysis, b: Analysis) -> Comparison:
+def compare(a: Analysis, b: Analysis) -> TraceComparison:
     per_step = bool(a.over_steps and b.over_steps)
     name_a, name_b = names(a, b)
     if missing := [name for name, one in ((name_a, a), (name_b, b)) if not one.devices]:
         verdict = f"There is no device activity in {' or '.join(missing)} to compare."
-        return Comparison(verdict, per_step, None, None, [], b)
+        return TraceComparison(verdict, per_step, None, None, [], b)
 
     ours, theirs = _parts(a, per_step), _parts(b, per_step)
     parts = [Part(*key, ms, theirs[key], ms - theirs[key]) for key, ms in ours.items()]
@@ -53,7 +53,7 @@ def compare(a: Analysis, b: Analysis) -> Comparison:
             f": of the {abs(a_ms - b_ms):,.2f} ms that {name_a if sign > 0 else name_b} loses, "
         )
         verdict += f"{_share(parts, KERNELS, sign)}, and {_share(parts, GAPS, sign)}."
-    return Comparison(verdict, per_step, a_ms, b_ms, parts, b)
+    return TraceComparison(verdict, per_step, a_ms, b_ms, parts, b)
 
 
 def names(a: Analysis, b: Analysis) -> tuple[str, str]:

@@ -75,19 +75,22 @@ def diagnose(
     timeline: Timeline,
     host: idle.Host,
     device: Device | None,
-    facts: ProfileMetadata | None,
+    metadata: ProfileMetadata | None,
     *,
     several: bool,
 ) -> tuple[str, list[Finding]]:
-    settings = facts.settings if facts and facts.implementation == OURS else None
+    settings = metadata.settings if metadata and metadata.implementation == OURS else None
     advice = f" {remedies.SWEEP}" if remedies.is_table_run(settings) else ""
     if device is None:
-        return _no_kernels(timeline, facts) + advice, []
-    usage, whole = facts.usage if facts else Usage(), device.untraced_ms
-    suspects = [*_idle_suspects(timeline, host, device, facts), *_kernel_suspects(device, facts)]
+        return _no_kernels(timeline, metadata) + advice, []
+    usage, whole = metadata.usage if metadata else Usage(), device.untraced_ms
+    suspects = [
+        *_idle_suspects(timeline, host, device, metadata),
+        *_kernel_suspects(device, metadata),
+    ]
     suspects.sort(key=lambda suspect: -suspect.saves_ms)
     notable = [s for s in suspects if s.saves_ms >= whole * _THRESHOLDS.get(s.key, _THRESHOLD)]
-    suspects = notable or suspects[: device.busy_share < _HEALTHY_BUSY_SHARE]
+    suspects = notable or (suspects[:1] if device.busy_share < _HEALTHY_BUSY_SHARE else [])
     findings = [
         Finding(
             s.key,
@@ -122,8 +125,8 @@ def _verdict(device: Device, top: _Suspect | None, several: bool) -> str:
     return f"No fault stands out: {state}, with {share:.0%} of that in {kind} kernels."
 
 
-def _no_kernels(timeline: Timeline, facts: ProfileMetadata | None) -> str:
-    if facts and facts.machine.get("device") == "cpu":
+def _no_kernels(timeline: Timeline, metadata: ProfileMetadata | None) -> str:
+    if metadata and metadata.machine.get("device") == "cpu":
         return "This run was on the CPU, so the trace has no device activity to diagnose."
     what = "no device activity but copies" if len(timeline.copies) else "no device activity"
     return (
@@ -133,7 +136,7 @@ def _no_kernels(timeline: Timeline, facts: ProfileMetadata | None) -> str:
 
 
 def _idle_suspects(
-    timeline: Timeline, host: idle.Host, device: Device, facts: ProfileMetadata | None
+    timeline: Timeline, host: idle.Host, device: Device, metadata: ProfileMetadata | None
 ) -> Iterator[_Suspect]:
     lost = dict(device.idle_ms)
 
@@ -148,11 +151,11 @@ def _idle_suspects(
         detail = "A few calls take nearly all of it, as they do on first use."
         yield _Suspect(remedies.START_UP, saves, _calls(longest(cause)[0]), detail)
 
-    if facts and facts.waiting_share is not None:
+    if metadata and metadata.waiting_share is not None:
         # The loader gets ahead while a profiler starts, so the untraced steps know best.
-        share = facts.waiting_share
+        share = metadata.waiting_share
         fact = f"with no profiler, it has no batch to work on for {_percent(share)} of the time"
-        detail = f"In the trace: {lost.pop(idle.INPUT):,.1f} ms. {remedies.cite(facts.usage)}"
+        detail = f"In the trace: {lost.pop(idle.INPUT):,.1f} ms. {remedies.cite(metadata.usage)}"
         yield _Suspect(idle.INPUT, share * device.untraced_ms, fact, detail)
 
     for cause, ms in lost.items():
@@ -165,7 +168,7 @@ def _idle_suspects(
                 shown = [k for k in device.top_kernels if k.kind == kinds.COLLECTIVE]
             yield _Suspect(cause, ms, fact, f"{_calls(shown[0])}." if shown else "")
     if idle.LAUNCH in lost:
-        yield _launch_suspect(device, lost[idle.LAUNCH], facts)
+        yield _launch_suspect(device, lost[idle.LAUNCH], metadata)
 
 
 def _starts_up(timeline: Timeline, host: idle.Host, device: Device) -> bool:
@@ -183,29 +186,29 @@ def _starts_up(timeline: Timeline, host: idle.Host, device: Device) -> bool:
     return before > 4 * after and before > 1e6 * idle_ms / 2 and idle_ms > device.untraced_ms / 10
 
 
-def _launch_suspect(device: Device, gaps: float, facts: ProfileMetadata | None) -> _Suspect:
+def _launch_suspect(device: Device, gaps: float, metadata: ProfileMetadata | None) -> _Suspect:
     small = device.small_kernel_share * device.compute_ms
     fact = f"the gaps between {device.kernels:,} launches take {gaps:,.1f} ms"
     fact += f", and kernels under {SMALL_KERNEL_NS // 1000} µs take {small:,.1f} ms"
-    detail = f"The batch is {facts.settings.get('batch_size')}. " if facts else ""
-    detail += remedies.cite(facts.usage) if facts else ""
-    saves = gaps + small * (device.small_kernel_share > 0.5)
+    detail = f"The batch is {metadata.settings.get('batch_size')}. " if metadata else ""
+    detail += remedies.cite(metadata.usage) if metadata else ""
+    saves = gaps + small if device.small_kernel_share > 0.5 else gaps
     return _Suspect(idle.LAUNCH, saves, fact, detail, estimated=True)
 
 
-def _kernel_suspects(device: Device, facts: ProfileMetadata | None) -> Iterator[_Suspect]:
+def _kernel_suspects(device: Device, metadata: ProfileMetadata | None) -> Iterator[_Suspect]:
     # Kernels on several streams may run at once, and then cost less than their sum.
     scale = device.kernel_busy_ms / max(device.kernel_sum_ms, 1e-9)
     layout = device.kinds_ms[kinds.LAYOUT]
     yield _Suspect(remedies.LAYOUT, scale * layout, f"they take {layout:,.1f} ms")
 
-    products = device.kinds_ms[kinds.CONVOLUTION] + device.kinds_ms[kinds.PRODUCT]
+    matmuls = device.kinds_ms[kinds.CONVOLUTION] + device.kinds_ms[kinds.MATMUL]
     plain = device.plain_fp32_share * device.kernel_sum_ms
-    if facts and facts.settings.get("precision") == "fp32":  # whatever the kernels are called
-        plain = products - device.tensor_core_share * device.kernel_sum_ms
+    if metadata and metadata.settings.get("precision") == "fp32":  # whatever the kernels are called
+        plain = matmuls - device.tensor_core_share * device.kernel_sum_ms
     names = [kernel.name for kernel in device.top_kernels]
     if _TF32_CARDS.search(device.name) or any(map(_TF32_KERNELS.search, names)):
-        fact = f"{plain:,.1f} of the {products:,.1f} ms in convolutions and matmuls use none"
+        fact = f"{plain:,.1f} of the {matmuls:,.1f} ms in convolutions and matmuls use none"
         detail = f"The saving assumes that they would run {_TENSOR_CORE_GAIN} times as fast."
         saves = scale * plain * (1 - 1 / _TENSOR_CORE_GAIN)
         yield _Suspect(remedies.PRECISION, saves, fact, detail, estimated=True)

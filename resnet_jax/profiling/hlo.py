@@ -4,8 +4,9 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from resnet_jax.gpu.profile_metadata import Operation
 
@@ -20,6 +21,7 @@ _LAYER = re.compile(
 )
 _DERIVATIVES = re.compile(r"\b(?:transpose|jvp)\(|\)")  # they wrap a recomputed block's name
 _JUNCTION = re.compile(r"\b(stage\d+/block\d+/junction)\b")  # may run inside the next block
+_AROUND_THE_MODEL = ("loss", "augment", "exchange", "optimizer")
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 
 
@@ -50,14 +52,18 @@ class _Instruction:
 _Computation = dict[str, _Instruction]
 
 
-def operations(text: str) -> dict[str, Operation]:
-    """By name, those that do work and belong to a layer. `text` is `Compiled.as_text()`."""
+def operations(text: str, params: Mapping[str, Any] | None = None) -> dict[str, Operation]:
+    """By name, those that do work and belong to a layer. `text` is `Compiled.as_text()`.
+
+    A user's own model needs its `params`, whose tree says what its layers are called.
+    """
     module, found = _parse(text), {}
     fused = {i.find(r"calls=%([\w.-]+)") for body in module.values() for i in body.values()}
     for computation, body in module.items():
         for name, instruction in body.items() if computation not in fused else ():
             parts = list(_parts(module, body, instruction))
-            if instruction.opcode not in _FREE and (place := _place([part for _, part in parts])):
+            place = instruction.opcode not in _FREE and _place([p for _, p in parts], params)
+            if place:
                 flops = sum(_flops(*part) for part in parts)
                 found[name] = Operation(*place, flops, _bytes(module, body, instruction))
     return found
@@ -92,21 +98,35 @@ def _parts(
         yield from _parts(module, inside, part)
 
 
-def _place(parts: list[_Instruction]) -> tuple[str, str] | None:
+def _place(parts: list[_Instruction], params: Mapping[str, Any] | None) -> tuple[str, str] | None:
     """The layer and the phase. A fusion may span layers: it goes to the one with most of its data,
     in the latest phase, since the backward pass recomputes parts of the forward one."""
     weights: Counter[tuple[str, str]] = Counter()
     for part in parts:
         scope = part.find(r'op_name="([^"]*)"')
-        path = _DERIVATIVES.sub("", scope)
-        if part.opcode not in _FREE and (layer := _JUNCTION.search(path) or _LAYER.search(path)):
+        if part.opcode not in _FREE and (layer := _layer(scope, params)):
             phase = "backward" if "transpose(" in scope else "forward"
-            weights[layer[1], layer[1] if layer[1] in PHASES else phase] += round(part.size)
+            weights[layer, layer if layer in PHASES[2:] else phase] += round(part.size)
     return max(weights, key=lambda key: (PHASES.index(key[1]), weights[key]), default=None)
 
 
+def _layer(scope: str, params: Mapping[str, Any] | None) -> str | None:
+    path = _DERIVATIVES.sub("", scope)
+    if params is None:
+        found = _JUNCTION.search(path) or _LAYER.search(path)
+        return found[1] if found else None
+    # Transformations and methods have scopes too, between those of the modules.
+    scopes, modules = path.partition(";")[0].split("/")[:-1], []
+    for name in (scope.partition(".")[0] for scope in scopes):
+        if isinstance(params.get(name), Mapping):
+            modules.append(name)
+            params = params[name]
+    outside = next((name for name in scopes if name in _AROUND_THE_MODEL), None)
+    return "/".join(modules) or outside or ("model" if "jvp(" in scope else None)
+
+
 def _flops(body: _Computation, instruction: _Instruction) -> float:
-    """Of a convolution or a matrix product. Elementwise work is bound by memory, and counts 0."""
+    """Of a convolution or a matmul. Elementwise work is bound by memory, and counts 0."""
     target = instruction.find(r'custom_call_target="([^"]*)"') or instruction.opcode
     if "mosaic_gpu" in target:
         return float(instruction.find(r'op_name="[^"]*\bflops_(\d+)') or 0)

@@ -3,16 +3,16 @@
 import functools
 import re
 
-CONVOLUTION, PRODUCT = "convolution", "matrix product"
+CONVOLUTION, MATMUL = "convolution", "matrix product"
 ELEMENTWISE, LAYOUT, COPY = "normalisation and elementwise", "layout change", "copy"
 COLLECTIVE, OTHER = "collective", "other"
-KINDS = (CONVOLUTION, PRODUCT, ELEMENTWISE, LAYOUT, COPY, COLLECTIVE, OTHER)
+KINDS = (CONVOLUTION, MATMUL, ELEMENTWISE, LAYOUT, COPY, COLLECTIVE, OTHER)
 
 # The first match wins. Inductor names a pointwise kernel after every operator near it.
 _RULES = [
     (kind, re.compile(pattern, re.I))
     for kind, pattern in (
-        (PRODUCT, r"^hopper_wgmma_"),
+        (MATMUL, r"^hopper_wgmma_"),
         (ELEMENTWISE, r"^hopper_|^triton_(poi|red|per|for)_|bn_(fw|bw)|batch_?norm"),
         (COLLECTIVE, r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"),
         (
@@ -21,7 +21,7 @@ _RULES = [
             r"|cudnn.*(gemm|engine(?!s_precompiled))|im(2d)?2col|xmma\w*_cudnn::",
         ),
         (
-            PRODUCT,
+            MATMUL,
             r"(?<!fb)gemm|gemv|nvjet|matmul|cublas|^Cijk_|^triton_(tem|mm)|splitK|flash|fmha|\bdot",
         ),
         (
@@ -55,13 +55,13 @@ def is_ours(name: str) -> bool:
 
 
 def uses_tensor_cores(name: str) -> bool:
-    return kind_of(name) in (CONVOLUTION, PRODUCT) and bool(_TENSOR_CORES.search(name[:_LONGEST]))
+    return kind_of(name) in (CONVOLUTION, MATMUL) and bool(_TENSOR_CORES.search(name[:_LONGEST]))
 
 
 def is_plain_fp32(name: str) -> bool:
-    """A convolution or a product whose name says that it is float32 without tensor cores."""
+    """A convolution or a matmul whose name says that it is float32 without tensor cores."""
     named = re.search(r"sgemm|scudnn|simt_s|f32f32_f32f32", name[:_LONGEST])
-    return bool(named) and kind_of(name) in (CONVOLUTION, PRODUCT) and not uses_tensor_cores(name)
+    return bool(named) and kind_of(name) in (CONVOLUTION, MATMUL) and not uses_tensor_cores(name)
 
 
 _LAUNCHER = re.compile(r"(device_)?kernel\d*|kentry", re.I)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerTime:
     """For one step on one device. All but the time are estimates, from the shapes."""
 
     layer: str
@@ -31,8 +31,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Layers:
-    rows: list[Layer]
+class LayerTimes:
+    rows: list[LayerTime]
     phases_ms: dict[str, float]
     attributed_share: float
     """Of the kernels' time."""
@@ -53,42 +53,46 @@ class Layers:
 
 
 def analyze_layers(
-    timeline: Timeline, facts: ProfileMetadata, measured: Card | None = None
-) -> Layers:
+    timeline: Timeline, metadata: ProfileMetadata, measured: Card | None = None
+) -> LayerTimes:
     """`timeline` was read by operation."""
-    devices = max(int(facts.machine.get("devices", 1)), 1)
+    devices = max(int(metadata.machine.get("devices", 1)), 1)
     runs = max(timeline.steps, 1) * devices
-    parts = int(facts.settings.get("parts", facts.settings.get("optimizer.accumulate", 1)))
-    sheet = ceilings(str(facts.machine.get("device")), facts.effective_precision)
-    own = _measured_ceilings(measured, facts) if measured else None
+    microbatches = int(
+        metadata.settings.get("parts", metadata.settings.get("optimizer.accumulate", 1))
+    )
+    sheet = ceilings(str(metadata.machine.get("device")), metadata.effective_precision)
+    own = _measured_ceilings(measured, metadata) if measured else None
     peak = own or sheet
     work = totals(timeline, timeline.kernels)
     if not work:  # on a CPU
-        work = [t for t in totals(timeline, timeline.ranges) if t.name in facts.operations]
+        work = [t for t in totals(timeline, timeline.ranges) if t.name in metadata.operations]
 
     sums: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros(3))
     phases: dict[str, float] = defaultdict(float)
     for total in work:
-        if operation := facts.operations.get(total.name):
-            # An operation may launch several kernels, and in a loop it runs once for each part.
-            in_loop = operation.phase in ("forward", "backward") and total.count >= parts * runs
-            repeats = parts if in_loop else 1
+        if operation := metadata.operations.get(total.name):
+            # An operation may launch several kernels, and in a loop it runs once a microbatch.
+            in_loop = (
+                operation.phase in ("forward", "backward") and total.count >= microbatches * runs
+            )
+            repeats = microbatches if in_loop else 1
             counts = (total.total_ms / runs, repeats * operation.flops, repeats * operation.bytes)
             sums[operation.layer, operation.phase] += counts
             phases[operation.phase] += counts[0]
     rows = [_layer(*key, *values.tolist(), peak=peak) for key, values in sums.items() if values[0]]
 
     utilisation = None
-    if sheet and facts.flops_per_image and facts.step_ms:
-        flops = facts.flops_per_image * facts.settings.get("batch_size", 0) / devices
-        utilisation = flops / (facts.step_ms / 1000) / sheet.flops_per_second
+    if sheet and metadata.flops_per_image and metadata.step_ms:
+        flops = metadata.flops_per_image * metadata.settings.get("batch_size", 0) / devices
+        utilisation = flops / (metadata.step_ms / 1000) / sheet.flops_per_second
     share = runs * sum(phases.values()) / max(sum(total.total_ms for total in work), 1e-9)
     rows.sort(key=lambda row: -row.ms)
-    return Layers(rows, dict(phases), share, peak, utilisation, sheet, own is not None)
+    return LayerTimes(rows, dict(phases), share, peak, utilisation, sheet, own is not None)
 
 
-def _measured_ceilings(measured: Card, facts: ProfileMetadata) -> Ceilings | None:
-    device, precision = facts.machine.get("device"), facts.effective_precision
+def _measured_ceilings(measured: Card, metadata: ProfileMetadata) -> Ceilings | None:
+    device, precision = metadata.machine.get("device"), metadata.effective_precision
     found = measured.ceilings(precision) if measured.name == device else None
     if not found:
         log.warning(
@@ -100,11 +104,11 @@ def _measured_ceilings(measured: Card, facts: ProfileMetadata) -> Ceilings | Non
 
 def _layer(
     layer: str, phase: str, ms: float, flops: float, size: float, *, peak: Ceilings | None
-) -> Layer:
+) -> LayerTime:
     rates, bound_by, share = (1000 * flops / ms, 1000 * size / ms), None, None
     if peak:
         share, bound_by = max(
             (rates[0] / peak.flops_per_second, "compute"),
             (rates[1] / peak.bytes_per_second, "memory"),
         )
-    return Layer(layer, phase, ms, flops, size, *rates, bound_by, share)
+    return LayerTime(layer, phase, ms, flops, size, *rates, bound_by, share)

@@ -6,9 +6,9 @@ from pathlib import Path
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.profiling import idle, kinds, remedies
 from resnet_jax.profiling.analysis import Analysis
-from resnet_jax.profiling.comparison import Comparison, names
+from resnet_jax.profiling.comparison import TraceComparison, names
 from resnet_jax.profiling.devices import Device
-from resnet_jax.profiling.layers import Layers
+from resnet_jax.profiling.layers import LayerTimes
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
 from resnet_jax.text import first_few
 
@@ -17,7 +17,7 @@ _MOST_DEVICES = 16
 _MOST_FILES = 4
 
 
-def analysis_document(analysis: Analysis, comparison: Comparison | None = None) -> Document:
+def analysis_document(analysis: Analysis, comparison: TraceComparison | None = None) -> Document:
     points = [
         Point(
             f"{number}. {finding.title} (could save {'about' if finding.estimated else 'up to'} "
@@ -116,7 +116,7 @@ def _ranks(analysis: Analysis) -> Table:
     return Table("ranks", "Ranks, the slowest first", columns, rows, note)
 
 
-def _add_comparison(document: Document, comparison: Comparison, both: tuple[str, str]) -> None:
+def _add_comparison(document: Document, comparison: TraceComparison, both: tuple[str, str]) -> None:
     unit, parts = "ms a step" if comparison.per_step else "ms", comparison.parts
     rows = [(p.where, p.name, p.a_ms, p.b_ms, p.difference_ms) for p in parts]
     columns = {"in": "", "part": "", both[0]: _MS, both[1]: _MS, "difference": "+,.3f"}
@@ -172,7 +172,7 @@ def _add_devices(document: Document, devices: list[Device], main: Device) -> Non
     document.tables.append(Table("kernels", f"Top kernels of GPU {main.id}", columns, top))
 
 
-def _stages(layers: Layers) -> Table:
+def _stages(layers: LayerTimes) -> Table:
     peak = layers.ceilings and layers.ceilings.bytes_per_second
     rows = [
         (stage, ms, size / 1e9, 1000 * size / ms / peak if peak else None)
@@ -182,7 +182,7 @@ def _stages(layers: Layers) -> Table:
     return Table("stages", "Time by stage, in one step", columns, rows)
 
 
-def _add_layers(document: Document, layers: Layers) -> None:
+def _add_layers(document: Document, layers: LayerTimes) -> None:
     columns = {"layer": "", "phase": "", "ms": _MS, "TFLOP/s*": ",.1f", "GB/s*": ",.0f"}
     columns |= {"bound by*": "", "of ceiling*": ".0%"}
     rows = [
@@ -219,7 +219,7 @@ def _add_layers(document: Document, layers: Layers) -> None:
         )
     note = (
         f"Under {math.ceil(peak / bandwidth)} FLOP a byte, a layer is bound by memory. Norms "
-        "and the optimizer have no products, so they are in the table alone."
+        "and the optimizer have no matmuls, so they are in the table alone."
     )
     labels = [f"{row.layer}, {row.ms:.3f} ms" for row in shown]
     titles = ("Roofline", "FLOP a byte (estimated)", "TFLOP/s (estimated)")

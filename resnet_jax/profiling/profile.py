@@ -14,7 +14,7 @@ from resnet_jax.profiling.traces import nsys
 from resnet_jax.storage import paths
 from resnet_jax.timing import Method
 
-PEER_FOLDER = "torch"
+BASELINE_FOLDER = "torch"
 _REPORT = "trace.nsys-rep"
 Capture = Callable[[Config, Path, int, str | None], None]
 """Leaves a trace of so many steps in a folder. Given a report's name, `nsys` does the tracing."""
@@ -51,7 +51,7 @@ def profile(
         mode = ("eager" if on_cpu else "cuda-graph") if torch_mode == "auto" else torch_mode
         log.info(f"Profiling torch-{mode}, on a synthetic batch...")
         workload = Workload(config, ours.settings["model.num_classes"], Method(3, steps))
-        child.call(_trace_torch, mode, workload.without_code(), on_cpu, folder / PEER_FOLDER)
+        child.call(_trace_torch, mode, workload.without_code(), on_cpu, folder / BASELINE_FOLDER)
     return folder
 
 

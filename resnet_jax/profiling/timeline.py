@@ -21,6 +21,18 @@ _COPY = re.compile(
     r"Mem(cpy|set)|mem(cpy|set)\d+(_\w+)?$|MEMORY_COPY_|__amd_(rocclr_)?(copy|fill)"
     r"|Copy(Host|Device)To(Host|Device)|(Copy|Fill)Buffer(Rect)?$"
 )
+_STEP = re.compile(r"(ProfilerStep|(train(ing)?[_ ]?)?step|iter(ation)?|batch)([ _#:-]*\d+)?", re.I)
+_INSTANCE = re.compile(r", (op_id|seq) = .*|:#.*#$| \(CudaGraph:\d+\)$|_v\d{4,}$")
+
+
+class TraceError(Exception):
+    """The rest of a sentence that begins with the file's name."""
+
+
+@functools.lru_cache(2**14)
+def range_name(name: str) -> str:
+    name = _INSTANCE.sub("", name[:1000])
+    return STEP if _STEP.fullmatch(name) else name
 
 
 @dataclass(frozen=True)
@@ -101,7 +113,7 @@ def _launches(call: str) -> bool:
 
 
 @dataclass
-class Builder:
+class TimelineBuilder:
     format: str
     cards: dict[int, str] = field(default_factory=dict)
     processes: dict[int, set[int]] = field(default_factory=dict)

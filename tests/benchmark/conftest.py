@@ -25,7 +25,7 @@ class Card:
         }[function](*arguments)
 
     def survey(self, selection, names):
-        return self.machine, dict.fromkeys(names, suite.Model(224, 10, 40, 8, 2e9, 6e9))
+        return self.machine, dict.fromkeys(names, suite.ModelSize(224, 10, 40, 8, 2e9, 6e9))
 
     def step(self, name, workload, on_cpu):
         config, devices = self._note(name, workload.config), workload.max_devices or 1

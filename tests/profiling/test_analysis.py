@@ -87,6 +87,26 @@ def test_one_of_our_kernels_counts_to_the_block_that_it_ends():
     assert found == ("stage1/block3/junction", "backward", 96, 64 + 64 + 8)
 
 
+@pytest.mark.parametrize(
+    ("scope", "place"),
+    [
+        ("jvp(Net)/trunk/Block_0/Conv_0/conv_general_dilated", ("trunk/Block_0/Conv_0", "forward")),
+        ("jvp(Net)/trunk.encode/jit(relu)/Block_0/Dropout_0/mul", ("trunk/Block_0", "forward")),
+        (
+            "transpose(jvp(Net))/trunk/jvp(Net)/trunk/checkpoint/trunk.<lambda>/trunk/Block_0/mul",
+            ("trunk/Block_0", "backward"),
+        ),
+        ("jvp(Net)/stem/add", ("model", "forward")),  # a primitive, named as a module is
+        ("transpose(jvp(loss))/jit(log_softmax)/sub", ("loss", "backward")),
+        ("optimizer/mul;jit(_step)/trunk/mul", ("optimizer", "optimizer")),
+    ],
+)
+def test_a_users_layers_are_named_as_their_parameters_are(scope, place):
+    params = {"trunk": {"Block_0": {"Conv_0": {"kernel": 0}}}, "add": {"bias": 0}}
+    text = f'ENTRY %main () -> f32[2] {{\n  %k = f32[2] iota(), op_name="jit(_step)/{scope}"\n}}'
+    assert dataclasses.astuple(hlo.operations(text, params)["k"])[:2] == place
+
+
 def test_an_unknown_card_gets_no_peak(h200_traces, tmp_path):
     folder = shutil.copytree(h200_traces / "unharmed", tmp_path / "copy")
     facts = read_facts(folder / "profile.json")

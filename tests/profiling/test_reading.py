@@ -61,11 +61,11 @@ def back_to_back(count=20):
     [
         (
             "void cutlass::Kernel<cutlass::gemm::kernel::Gemm<MmaTensorOp<16>, NoPermute> >(P)",
-            *(kinds.PRODUCT, True),
+            *(kinds.MATMUL, True),
         ),
         (
             "void cutlass::Kernel2<cutlass::gemm::kernel::Gemm<cutlass::half_t, MmaSimt<8>>>(P)",
-            *(kinds.PRODUCT, False),
+            *(kinds.MATMUL, False),
         ),
         (
             "_ZN7cutlass6KernelINS_4conv6kernel23ImplicitGemmConvolutionI11MmaTensorOp9NoPermuteEEE",
@@ -74,7 +74,7 @@ def back_to_back(count=20):
         ("_ZN2at6native13reduce_kernelILi512E9TransposeEEvT_", kinds.ELEMENTWISE, False),
         (
             "std::enable_if<!(false), void>::type internal::gemvx::kernel<int>()",
-            kinds.PRODUCT,
+            kinds.MATMUL,
             False,
         ),
         ("void at::(anonymous namespace)::max_pool<ConvParams>(nccl*)", kinds.ELEMENTWISE, False),
@@ -84,7 +84,7 @@ def back_to_back(count=20):
         ("void cudnn::engines_precompiled::scalePackedTensor_kernel<half>()", kinds.OTHER, False),
         ("__amd_rocclr_fillBufferAligned", kinds.COPY, False),
         ("void fbgemm_gpu::offsets_range<long>(long)", kinds.OTHER, False),
-        ("triton_tem_fused_mm_permute_2", kinds.PRODUCT, True),
+        ("triton_tem_fused_mm_permute_2", kinds.MATMUL, True),
         ("triton_poi_fused_all_reduce_0", kinds.ELEMENTWISE, False),
         ("igemm_wrw_gtcx3_nhwc_fp16_bx0_ex1", kinds.CONVOLUTION, True),
         (NCCL, kinds.COLLECTIVE, False),
@@ -102,7 +102,7 @@ def test_no_argument_changes_a_kind():
         nested = (f"<{types(depth - 1)}>" if depth and rng.random() < 0.5 else "" for _ in "ab")
         return ", ".join(rng.choice(words) + inner for inner in nested)
 
-    own = {"sort": kinds.OTHER, "sgemm": kinds.PRODUCT, "transpose": kinds.LAYOUT}
+    own = {"sort": kinds.OTHER, "sgemm": kinds.MATMUL, "transpose": kinds.LAYOUT}
     for name, kind in list(own.items()) * 50:
         assert kinds.kind_of(f"void lib::{name}<{types(3)}>({types(3)})") == kind
 
@@ -110,9 +110,9 @@ def test_no_argument_changes_a_kind():
 def test_a_long_name_has_one_kind_in_every_table(cli, tmp_path):
     trace = write_trace(tmp_path / "a.json", steps(1, kernel="long_" * 100 + "gemm"))
     (device,) = json.loads(cli("analyze", trace, "--json")[1])["devices"]
-    assert (device["kinds_ms"][kinds.PRODUCT], device["top_kernels"][0]["kind"]) == (
+    assert (device["kinds_ms"][kinds.MATMUL], device["top_kernels"][0]["kind"]) == (
         10,
-        kinds.PRODUCT,
+        kinds.MATMUL,
     )
 
 

@@ -6,35 +6,34 @@ import zlib
 from pathlib import Path
 
 from resnet_jax.errors import InputError
-from resnet_jax.gpu import profile_metadata as facts_file
+from resnet_jax.gpu import profile_metadata
 from resnet_jax.gpu.profile_metadata import ProfileMetadata
-from resnet_jax.profiling.timeline import Timeline
+from resnet_jax.profiling.timeline import Timeline, TraceError
 from resnet_jax.profiling.traces import kineto, nsys
-from resnet_jax.profiling.traces.errors import TraceError
 
 MAX_BYTES = 2**31
 """After decompression or export."""
 
 _SUFFIXES = (".xplane.pb", ".xplane.pb.gz", ".nsys-rep", ".sqlite", ".pt.trace.json", ".json.gz")
-_FACTS_ABOVE = 4  # plugins/profile/<date>/<trace>
+_METADATA_ABOVE = 4  # plugins/profile/<date>/<trace>
 
 
 def locate(path: Path) -> tuple[Path, ProfileMetadata | None, Path]:
-    """The trace that `path` is or holds and, if we made it, its facts and their folder."""
+    """The trace that `path` is or holds and, if we made it, its metadata and the folder of that."""
     try:
         if path.is_dir():
             path = _newest_in(path)
-        if path.name == facts_file.FILE and _is_ours(path):
-            path = path.parent / facts_file.read_facts(path).trace
+        if path.name == profile_metadata.FILE and _is_ours(path):
+            path = path.parent / profile_metadata.read_facts(path).trace
             if path.with_suffix(".sqlite").exists():  # its export, which needs no nsys
                 path = path.with_suffix(".sqlite")
-        for folder in path.resolve().parents[:_FACTS_ABOVE]:
-            if _is_ours(folder / facts_file.FILE):
-                facts = facts_file.read_facts(folder / facts_file.FILE)
-                if (folder / facts.trace).resolve().with_suffix("") == path.resolve().with_suffix(
+        for folder in path.resolve().parents[:_METADATA_ABOVE]:
+            if _is_ours(folder / profile_metadata.FILE):
+                metadata = profile_metadata.read_facts(folder / profile_metadata.FILE)
+                if (folder / metadata.trace).resolve().with_suffix(
                     ""
-                ):
-                    return path, facts, folder
+                ) == path.resolve().with_suffix(""):
+                    return path, metadata, folder
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     return path, None, path.parent
@@ -89,10 +88,10 @@ def _has_events(path: Path) -> bool:
 
 
 def _newest_in(folder: Path) -> Path:
-    """Of our own profiles, the outermost: a peer's lies inside."""
-    for pattern in (facts_file.FILE, *(f"*{suffix}" for suffix in _SUFFIXES), "*.json"):
+    """Of our own profiles, the outermost: a baseline's lies inside."""
+    for pattern in (profile_metadata.FILE, *(f"*{suffix}" for suffix in _SUFFIXES), "*.json"):
         found = [path for path in folder.rglob(pattern) if path.is_file()]
-        if pattern == facts_file.FILE:
+        if pattern == profile_metadata.FILE:
             found = list(filter(_is_ours, found))
         if pattern == "*.json":
             found = [path for path in found if path.name != "config.json"]

@@ -11,9 +11,7 @@ from typing import Any, TypeGuard
 
 import msgspec
 
-from resnet_jax.profiling.timeline import Builder, Timeline
-from resnet_jax.profiling.traces.errors import TraceError
-from resnet_jax.profiling.traces.names import range_name
+from resnet_jax.profiling.timeline import Timeline, TimelineBuilder, TraceError, range_name
 
 _Id = int | str | None
 _FAULTS = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
@@ -55,7 +53,7 @@ class _Trace(msgspec.Struct, rename="camel"):
 
 
 def read(data: bytes) -> Timeline:
-    timeline = Builder("PyTorch profiler")
+    timeline = TimelineBuilder("PyTorch profiler")
     trace, timeline.unreadable = _decode(data.removeprefix(b"\xef\xbb\xbf"))
     timeline.cards = {card.id: card.name for card in trace.device_properties}
     timeline.rank = trace.distributed_info.rank if trace.distributed_info else None

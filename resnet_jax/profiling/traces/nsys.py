@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from resnet_jax.errors import InputError
-from resnet_jax.profiling.timeline import Builder, Timeline
-from resnet_jax.profiling.traces.errors import TraceError
-from resnet_jax.profiling.traces.names import range_name
+from resnet_jax.profiling.timeline import Timeline, TimelineBuilder, TraceError, range_name
 
 _KIND = "CUPTI_ACTIVITY_KIND_"
 _DIRECTIONS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 10: "PtoP"}
@@ -108,7 +106,7 @@ def _read(database: sqlite3.Connection) -> Timeline:
         return database.execute(f"SELECT {wanted} FROM {table}")
 
     strings = {number: str(text) for number, text in rows("StringIds", "id", "value")}
-    timeline = Builder("Nsight Systems")
+    timeline = TimelineBuilder("Nsight Systems")
     timeline.cards = {int(n): str(name) for n, name in rows("TARGET_INFO_GPU", "id", "name")}
     for (began,) in rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs"):
         timeline.clock_start = began

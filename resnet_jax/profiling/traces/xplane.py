@@ -8,9 +8,7 @@ from typing import Any
 from google.protobuf import empty_pb2, message, unknown_fields  # type: ignore[import-untyped]
 from jax.profiler import ProfileData
 
-from resnet_jax.profiling.timeline import STEP, Builder, Timeline
-from resnet_jax.profiling.traces.errors import TraceError
-from resnet_jax.profiling.traces.names import range_name
+from resnet_jax.profiling.timeline import STEP, Timeline, TimelineBuilder, TraceError, range_name
 
 _PATH_TO_NAMES = (1, 4, 2, 2)
 """The numbers of the fields XSpace.planes, event_metadata, its map's value, and name."""
@@ -20,7 +18,7 @@ def read(data: bytes, *, by_operation: bool) -> Timeline:
     planes = _planes(data) or _planes(_with_readable_names(data))
     if not any(plane.name.startswith("/host:CPU") for plane in planes):
         raise TraceError("is truncated, or is not a trace of JAX's profiler. Copy it again")
-    timeline, launched = Builder("JAX profiler"), set()
+    timeline, launched = TimelineBuilder("JAX profiler"), set()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # from `stats`
         for plane in planes:
             if gpu := re.match(r"/device:GPU:(\d+)", plane.name):
@@ -52,7 +50,9 @@ def _with_readable_names(data: bytes, path: tuple[int, ...] = _PATH_TO_NAMES) ->
     return bytes(mended)
 
 
-def _read_device(timeline: Builder, plane: Any, device: int, by_operation: bool) -> set[str]:
+def _read_device(
+    timeline: TimelineBuilder, plane: Any, device: int, by_operation: bool
+) -> set[str]:
     """Returns the kernels' names."""
     timeline.cards[device] = str(dict(plane.stats).get("gpu_device_name", ""))
     names = set()
@@ -69,7 +69,9 @@ def _read_device(timeline: Builder, plane: Any, device: int, by_operation: bool)
     return names
 
 
-def _read_host(timeline: Builder, plane: Any, launched: set[str], by_operation: bool) -> None:
+def _read_host(
+    timeline: TimelineBuilder, plane: Any, launched: set[str], by_operation: bool
+) -> None:
     meanings: dict[str, tuple[Any, str]] = {}  # reading an event's `stats` is the slow part
     for number, line in enumerate(plane.lines):
         lane = f"{line.name.partition('/')[0]} {number}"
