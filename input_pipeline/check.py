@@ -10,8 +10,8 @@ from input_pipeline.depth import some_values
 from input_pipeline.errors import DataError, UnreadableImageError
 from input_pipeline.images import MAX_SKIPPED_IN_A_ROW
 from input_pipeline.index import Dataset, Problem, Source, Split
-from input_pipeline.parallel import in_order
 from input_pipeline.pixel_range import loses_contrast
+from input_pipeline.workers import in_order
 
 
 def find_problems(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from input_pipeline import crops
+from input_pipeline import transforms
 from input_pipeline.errors import DataError, UnreadableImageError
 from input_pipeline.index import Source, Split
 from input_pipeline.workers import Workers
@@ -74,10 +74,10 @@ class Images:
         return self._kept.take(indices, axis=0)
 
     def resized_crops(
-        self, indices: np.ndarray, draws: np.ndarray, flips: np.ndarray, shelf: ImageCache | None
+        self, indices: np.ndarray, draws: np.ndarray, flips: np.ndarray, cache: ImageCache | None
     ) -> np.ndarray:
         rows = zip(draws.tolist(), flips.tolist(), strict=True)
-        return self._make(indices, _resized_crop, [(*row, shelf) for row in rows])
+        return self._make(indices, _resized_crop, [(*row, cache) for row in rows])
 
     def _make(
         self, indices: np.ndarray, draw: Callable[..., None], arguments: Sequence[tuple[Any, ...]]
@@ -136,7 +136,7 @@ def _fill(
 
 
 def _centre(out: np.ndarray, index: int, source: Source, short_side: int) -> None:
-    out[...] = crops.centre_crop(source.load()[1], len(out), short_side)
+    out[...] = transforms.centre_crop(source.load()[1], len(out), short_side)
 
 
 def _resized_crop(
@@ -145,12 +145,12 @@ def _resized_crop(
     source: Source,
     draws: list[float],
     flip: bool,
-    shelf: ImageCache | None,
+    cache: ImageCache | None,
 ) -> None:
-    image = shelf.load(index, source) if shelf else source.load()[1]
-    box = crops.random_resized_box(image.shape[0], image.shape[1], draws)
-    image = crops.resized_crop(image, box, len(out))
+    image = cache.load(index, source) if cache else source.load()[1]
+    box = transforms.random_resized_box(image.shape[0], image.shape[1], draws)
+    image = transforms.resized_crop(image, box, len(out))
     if flip:
-        crops.mirror(image, out)
+        transforms.mirror(image, out)
     else:
         out[...] = image

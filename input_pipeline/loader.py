@@ -1,4 +1,9 @@
-"""Batches for training and validation. Each is a pure function of the seed and its number."""
+"""Batches for training and validation, as Grain datasets: a source, a batch, and transforms.
+
+Each batch is a pure function of the seed and its number, so a run resumes from one integer. Grain
+spends up to 0.4 ms on an element, whatever its size. So an element is a step's images and not one
+image, and the transforms come after the batch, where each handles many images at once.
+"""
 
 import contextlib
 import functools
@@ -6,14 +11,14 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import grain
 import numpy as np
 
-from input_pipeline import crops
+from input_pipeline import transforms
 from input_pipeline.images import ImageCache, Images, decoded_bytes
 from input_pipeline.index import Dataset
 from input_pipeline.randomness import Stream, epoch_order, uniform
@@ -33,6 +38,16 @@ class Batch(NamedTuple):
     """uint8 `[..., batch, size, size, 3]`"""
     labels: np.ndarray
     """int32 `[..., batch]`"""
+
+
+class _Examples(NamedTuple):
+    """On their way through the transforms."""
+
+    indices: np.ndarray
+    """In the split."""
+    positions: np.ndarray
+    """In the run's stream of images, which with the seed decides every random number."""
+    images: Any = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,7 @@ class Loader:
         size, resized = settings.image_size, settings.crop == "resized"
         self._shape = (size, size, 3)
         self._val_size = val_size = settings.val_size or size
-        self._short_side = crops.validation_short_side(val_size, settings.crop)
+        self._short_side = transforms.validation_short_side(val_size, settings.crop)
 
         room = CACHE_SHARE * usable_memory_bytes() / settings.neighbours if settings.cache else 0
         val_bytes, train_bytes = (
@@ -78,11 +93,11 @@ class Loader:
         if resized and room:
             train_bytes = decoded_bytes(dataset.train)
         self.cached = 0 < train_bytes <= room
-        self._shelf = ImageCache(anonymous_file(), room) if resized and self.cached else None
-        if self._shelf:
-            weakref.finalize(self, os.close, self._shelf.descriptor)
+        self._cache = ImageCache(anonymous_file(), room) if resized and self.cached else None
+        if self._cache:
+            weakref.finalize(self, os.close, self._cache.descriptor)
 
-        self._pool = Workers(self.workers, [self._shelf.descriptor] if self._shelf else [])
+        self._pool = Workers(self.workers, [self._cache.descriptor] if self._cache else [])
         images = functools.partial(Images, workers=self._pool, skip=settings.skip_unreadable)
         self._val = images(dataset.val, val_size, keep_centres=keep_val)
         self._train = images(dataset.train, size, keep_centres=self.cached and not resized)
@@ -100,33 +115,32 @@ class Loader:
         """A sentence for each unreadable image that was passed over so far."""
         return sorted([*self._train.skipped.copy().values(), *self._val.skipped.copy().values()])
 
-    def train_window(self, first_step: int, steps: int = 1) -> Batch:
-        """The batches of consecutive steps, stacked: `[steps, batch, ...]`."""
-        settings, numbers = self.settings, np.arange(first_step, first_step + steps)
-        indices = np.concatenate([self._indices(step)[self._rows] for step in numbers.tolist()])
-        positions = (numbers[:, None] * settings.batch_size + self._rows).ravel()
-        flips = (uniform(settings.seed, Stream.FLIP, positions)[:, 0] < 0.5) & settings.flip
-
-        if settings.crop == "resized":
-            draws = uniform(settings.seed, Stream.CROP, positions, crops.RESIZED_CROP_DRAWS)
-            images = self._train.resized_crops(indices, draws, flips, self._shelf)
+    def train_dataset(self, steps: range, window: int) -> grain.MapDataset:
+        """Windows of consecutive steps' batches, each `[window, batch, ...]`."""
+        examples = grain.MapDataset.source(steps).map(self._sample).batch(window)
+        if self.settings.crop == "resized":
+            examples = examples.map(self._random_resized_crop_and_flip)
         else:
-            images = self._train.centres(indices, settings.image_size)
-            originals = images[flips]
-            crops.mirror(originals, out=(mirrored := np.empty_like(originals)))
-            images[flips] = mirrored
-        if settings.crop == "pad":
-            draws = uniform(settings.seed, Stream.CROP, positions, 2)
-            images = crops.pad_and_crop(images, settings.padding, draws)
-        labels = self.dataset.train.labels[indices]
-        return Batch(images.reshape(steps, -1, *self._shape), labels.reshape(steps, -1))
+            examples = examples.map(self._centre_crop).map(self._random_flip)
+        if self.settings.crop == "pad":
+            examples = examples.map(self._random_padded_crop)
+        return examples.map(self._label)
 
-    def _indices(self, step: int) -> np.ndarray:
-        """An epoch is one shuffle of the set, less the images that do not fill its last batch."""
-        epoch, number = divmod(step, self.steps_per_epoch)
-        with self._order_lock:  # or every worker would shuffle the new epoch at once
-            order = self._order(self.settings.seed, epoch, len(self.dataset.train))
-        return order[number * self.settings.batch_size :][: self.settings.batch_size]
+    def train_window(self, first_step: int, steps: int = 1) -> Batch:
+        return self.train_dataset(range(first_step, first_step + steps), steps)[0]
+
+    def train_windows(
+        self, start: int, stop: int, steps: int = 1
+    ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+        """The windows that cover the steps from `start` to `stop`. Each begins at a multiple of
+        `steps`, so a step's row is its number modulo that."""
+        windows = self.train_dataset(range(start - start % steps, stop + -stop % steps), steps)
+        return self._prefetched(windows, steps * math.prod(self._shape))
+
+    def val_batches(self) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+        """Every validation image exactly once."""
+        batches = grain.MapDataset.range(self.val_steps).map(self.val_batch)
+        return self._prefetched(batches, 3 * self._val_size**2)
 
     def val_batch(self, number: int) -> Batch:
         split, size = self.dataset.val, len(self._rows)
@@ -139,29 +153,52 @@ class Loader:
         batch.labels[: len(wanted)] = np.where(found == wanted, split.labels[wanted], PADDING)
         return batch
 
-    def train_windows(
-        self, start: int, stop: int, steps: int = 1
-    ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-        """The windows that cover the steps from `start` to `stop`. Each begins at a multiple of
-        `steps`, so a step's row is its number modulo that."""
-        make = functools.partial(self.train_window, steps=steps)
-        return self._prefetched(
-            make, range(start - start % steps, stop, steps), steps * math.prod(self._shape)
-        )
+    def _sample(self, step: int) -> _Examples:
+        """An epoch is one shuffle of the set, less the images that do not fill its last batch."""
+        (epoch, number), size = divmod(step, self.steps_per_epoch), self.settings.batch_size
+        with self._order_lock:  # or every worker would shuffle the new epoch at once
+            order = self._order(self.settings.seed, epoch, len(self.dataset.train))
+        return _Examples(order[number * size + self._rows], step * size + self._rows)
 
-    def val_batches(self) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-        """Every validation image exactly once."""
-        return self._prefetched(self.val_batch, range(self.val_steps), 3 * self._val_size**2)
+    def _random_resized_crop_and_flip(self, examples: _Examples) -> _Examples:
+        draws = self._draws(examples, Stream.CROP, transforms.RESIZED_CROP_DRAWS)
+        indices, flips = examples.indices.reshape(-1), self._flips(examples)
+        images = self._train.resized_crops(indices, draws, flips, self._cache)
+        return _Examples(indices, examples.positions, images)
+
+    def _centre_crop(self, examples: _Examples) -> _Examples:
+        indices = examples.indices.reshape(-1)
+        images = self._train.centres(indices, self.settings.image_size)
+        return _Examples(indices, examples.positions, images)
+
+    def _random_flip(self, examples: _Examples) -> _Examples:
+        originals = examples.images[flips := self._flips(examples)]
+        transforms.mirror(originals, out=(mirrored := np.empty_like(originals)))
+        examples.images[flips] = mirrored
+        return examples
+
+    def _random_padded_crop(self, examples: _Examples) -> _Examples:
+        draws = self._draws(examples, Stream.CROP, 2)
+        images = transforms.pad_and_crop(examples.images, self.settings.padding, draws)
+        return examples._replace(images=images)
+
+    def _label(self, examples: _Examples) -> Batch:
+        """Last, since an unreadable image may have given way to another."""
+        labels, shape = self.dataset.train.labels[examples.indices], examples.positions.shape
+        return Batch(examples.images.reshape(*shape, *self._shape), labels.reshape(shape))
+
+    def _flips(self, examples: _Examples) -> np.ndarray:
+        return (self._draws(examples, Stream.FLIP, 1)[:, 0] < 0.5) & self.settings.flip
+
+    def _draws(self, examples: _Examples, stream: Stream, count: int) -> np.ndarray:
+        return uniform(self.settings.seed, stream, examples.positions.ravel(), count)
 
     @contextlib.contextmanager
-    def _prefetched(
-        self, make: Callable[[int], Batch], numbers: range, row_bytes: int
-    ) -> Iterator[Iterator[Batch]]:
-        # Grain's elements are whole batches: it spends up to 0.4 ms on each, whatever its size.
-        each_bytes = len(self._rows) * row_bytes
-        ahead = max(1, min(2 * self.workers, BUFFER_BYTES // each_bytes))
+    def _prefetched(self, dataset: grain.MapDataset, row_bytes: int) -> Iterator[Iterator[Batch]]:
+        """Grain's threads run the transforms, which hand the decoding to `Workers`."""
+        ahead = max(1, min(2 * self.workers, BUFFER_BYTES // (len(self._rows) * row_bytes)))
         options = grain.ReadOptions(min(self.workers, ahead), prefetch_buffer_size=ahead)
-        batches = grain.MapDataset.source(numbers).map(make).to_iter_dataset(options).__iter__()
+        batches = dataset.to_iter_dataset(options).__iter__()
         try:
             yield batches
         finally:

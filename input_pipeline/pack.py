@@ -14,13 +14,12 @@ from typing import Any
 import simplejpeg
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from input_pipeline.crops import scaled_shape
 from input_pipeline.errors import UnreadableImageError
 from input_pipeline.fingerprint import content_digest
 from input_pipeline.index import Dataset, Source, Split
 from input_pipeline.layouts.packed import FORMAT_VERSION, MANIFEST
-from input_pipeline.parallel import in_order
-from input_pipeline.resize import resize
+from input_pipeline.transforms import resize, scaled_shape
+from input_pipeline.workers import in_order
 
 SHARD_BYTES = 4 * 2**30
 JPEG_QUALITY = 90

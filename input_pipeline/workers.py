@@ -16,19 +16,23 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from input_pipeline.errors import DataError
+from input_pipeline.index import Source
+from input_pipeline.resources import usable_cpus
 
 START_AFTER_IMAGES = 2048
 """A process takes a third of a second to start, so the first images are done in threads."""
 SLOT_BYTES = 2**26
 """The most that one task may fill. Only the pages that are used take memory."""
+_CHUNK = 32  # images a task: a task costs more than decoding a small image
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -85,6 +89,30 @@ class Workers:
                 self._use_processes = False
                 log.warning(f"Cannot start a decoding process ({error}). Threads are slower.")
         return self._processes.get(thread)
+
+
+class Sources(Protocol):
+    def __len__(self) -> int: ...
+
+    def source(self, index: int) -> Source: ...
+
+
+def in_order(work: Callable[[Source], T], split: Sources, workers: int = 0) -> Iterator[T]:
+    """`work` of each image, on all cores and in bounded memory. It must not be a closure."""
+    workers = workers or usable_cpus()
+    pending: deque[Future[list[T]]] = deque()
+    with Workers(workers) as pool:
+        for start in range(0, len(split), _CHUNK):
+            sources = [split.source(index) for index in range(len(split))[start : start + _CHUNK]]
+            pending.append(pool.submit(_each, work, sources, images=len(sources)))
+            if len(pending) > 2 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+
+
+def _each(work: Callable[[Source], T], sources: list[Source]) -> list[T]:
+    return [work(source) for source in sources]
 
 
 def _stop(threads: ThreadPoolExecutor, processes: dict[int, "_Process"]) -> None:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from input_pipeline.centres import Centre, centre_or_reason
-from input_pipeline.parallel import Sources, in_order
+from input_pipeline.transforms import Centre, centre_or_reason
+from input_pipeline.workers import Sources, in_order
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import devices
 from resnet_jax.gpu.compiler import compile_program, enable_compile_cache

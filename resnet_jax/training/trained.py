@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from input_pipeline.class_names import imagenet_classes
-from input_pipeline.crops import validation_short_side
+from input_pipeline.transforms import validation_short_side
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.models.initializers import variable_shapes

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from input_pipeline import crops, decode_image
+from input_pipeline import decode_image, transforms
 from input_pipeline.errors import UnreadableImageError
 from tests.datasets import encode, pixels
 
@@ -110,11 +110,15 @@ def test_crops_have_torchvisions_pixels(torch, seed):
     rng = random.Random(seed)
     image, size = pixels(seed, rng.randint(1, 300), rng.randint(1, 300)), rng.randint(8, 64)
     source, side = Image.fromarray(image), size + rng.randrange(9)
-    box = crops.random_resized_box(*image.shape[:2], [rng.random() for _ in range(22)])
+    box = transforms.random_resized_box(*image.shape[:2], [rng.random() for _ in range(22)])
     expected = functional.resized_crop(source, box.top, box.left, box.height, box.width, [size] * 2)
-    np.testing.assert_allclose(crops.resized_crop(image, box, size).astype(int), expected, atol=2)
+    np.testing.assert_allclose(
+        transforms.resized_crop(image, box, size).astype(int), expected, atol=2
+    )
     expected = functional.center_crop(functional.resize(source, side), size)
-    np.testing.assert_allclose(crops.centre_crop(image, size, side).astype(int), expected, atol=2)
+    np.testing.assert_allclose(
+        transforms.centre_crop(image, size, side).astype(int), expected, atol=2
+    )
 
 
 @pytest.mark.parametrize(("height", "width"), [(375, 500), (40, 900)])
@@ -124,7 +128,7 @@ def test_random_boxes_have_torchvisions_distribution(torch, height, width):
     torch.manual_seed(0)
     image, draws = Image.new("L", (width, height)), np.random.default_rng(0).random((3000, 22))
     theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in draws]
-    ours = np.array([crops.random_resized_box(height, width, row) for row in draws.tolist()])
+    ours = np.array([transforms.random_resized_box(height, width, row) for row in draws.tolist()])
     assert (ours[:, :2] >= 0).all()
     assert (ours[:, :2] + ours[:, 2:] <= (width, height)).all()
     for moment in (np.mean, np.std):
@@ -137,7 +141,7 @@ def test_random_boxes_have_torchvisions_distribution(torch, height, width):
 def test_pad_and_crop_reaches_every_shift():
     image = pixels(0, 6, 6)
     shifts = [(top, left) for top in range(5) for left in range(5)]
-    shifted = crops.pad_and_crop(np.stack([image] * 25), 2, (np.array(shifts) + 0.99) / 5)
+    shifted = transforms.pad_and_crop(np.stack([image] * 25), 2, (np.array(shifts) + 0.99) / 5)
     padded = ImageOps.expand(Image.fromarray(image), 2)
     expected = [padded.crop((left, top, left + 6, top + 6)) for top, left in shifts]
     np.testing.assert_array_equal(shifted, np.stack(expected))

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from input_pipeline.centres import Centre, centre_or_reason
 from input_pipeline.loose import LooseFiles
+from input_pipeline.transforms import Centre, centre_or_reason
 from resnet_jax.errors import InputError
 from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights import names

@@ -1,0 +1,160 @@
+"""Which part of an image the network sees, and at what size. Workers run this: import little."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from cykooz_resizer import (
+    CropBox,
+    FilterType,
+    ImageData,
+    PixelType,
+    ResizeAlg,
+    ResizeOptions,
+    Resizer,
+)
+from PIL import Image
+
+from input_pipeline.errors import DataError
+from input_pipeline.index import Source
+
+_LARGEST_WHOLE = 2**24  # pixels after resizing, which only a thin strip exceeds
+_ATTEMPTS = 10
+_AREA = (0.08, 1.0)
+_MAX_ASPECT = 4 / 3
+RESIZED_CROP_DRAWS = 2 + 2 * _ATTEMPTS
+
+
+class _Tools(threading.local):
+    """A resizer holds scratch memory behind a lock, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.resizer = Resizer()
+        self.filter = ResizeAlg.convolution(FilterType.bilinear)
+        self.whole = ResizeOptions(self.filter)
+
+
+_tools = _Tools()
+
+
+def resize(
+    image: np.ndarray,
+    height: int,
+    width: int,
+    region: tuple[float, float, float, float] | None = None,
+) -> np.ndarray:
+    """uint8 RGB at a new size, read-only. `region` is `(left, top, width, height)` in `image`.
+
+    The filter is torchvision's antialiased bilinear one, within one level of Pillow's at a third
+    of its cost. OpenCV is faster still, but has no such filter: its `INTER_LINEAR` aliases, and its
+    `INTER_AREA` is up to 90 levels away.
+    """
+    # `tobytes` of a crop goes pixel by pixel with the GIL held; the copy goes by rows without it.
+    pixels = np.ascontiguousarray(image).tobytes()
+    source = ImageData(image.shape[1], image.shape[0], PixelType.U8x3, pixels)
+    target = ImageData(width, height, PixelType.U8x3)
+    options = ResizeOptions(_tools.filter, crop_box=CropBox(*region)) if region else _tools.whole
+    _tools.resizer.resize(source, target, options)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def random_resized_box(height: int, width: int, draws: Sequence[float]) -> Box:
+    """Inception's crop, with the distribution of torchvision's `RandomResizedCrop`."""
+    across, down, *attempts = draws
+    for area_draw, aspect_draw in zip(attempts[::2], attempts[1::2], strict=True):
+        area = height * width * (_AREA[0] + area_draw * (_AREA[1] - _AREA[0]))
+        aspect = _MAX_ASPECT ** (2 * aspect_draw - 1)
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            return Box(int(across * (width - w + 1)), int(down * (height - h + 1)), w, h)
+    w, h = min(width, round(height * _MAX_ASPECT)), min(height, round(width * _MAX_ASPECT))
+    return Box((width - w) // 2, (height - h) // 2, w, h)
+
+
+def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
+    return resize(
+        image[box.top : box.top + box.height, box.left : box.left + box.width], size, size
+    )
+
+
+def validation_short_side(size: int, crop: str) -> int:
+    """A network trained on random resized crops is evaluated on the middle 87.5%."""
+    return round(size / 0.875) if crop == "resized" else size
+
+
+def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:
+    """torchvision's `Resize(short_side)` and then `CenterCrop(size)`."""
+    height, width = image.shape[:2]
+    if height == width == size == short_side:
+        return image
+    new_height, new_width = scaled_shape(height, width, short_side)
+    top, left = round((new_height - size) / 2), round((new_width - size) / 2)
+    x, y = width / new_width, height / new_height
+    # Only the pixels that the crop keeps are computed.
+    region = (left * x, top * y, min(size * x, width - left * x), min(size * y, height - top * y))
+    return resize(image, size, size, region)
+
+
+def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
+    return height * short_side // min(height, width), width * short_side // min(height, width)
+
+
+def pad_and_crop(images: np.ndarray, padding: int, draws: np.ndarray) -> np.ndarray:
+    """torchvision's `RandomCrop(size, padding)` on `[n, size, size, 3]`, with `draws` `[n, 2]`."""
+    size = images.shape[1]
+    padded = np.pad(images, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size, 3), axis=(1, 2, 3))
+    top, left = (draws * (2 * padding + 1)).astype(int).T
+    return windows[np.arange(len(images)), top, left, 0]
+
+
+def mirror(images: np.ndarray, out: np.ndarray) -> None:
+    """Flip left to right. A channel at a time is four times faster than three bytes at a time."""
+    for channel in range(3):
+        out[..., channel] = images[..., ::-1, channel]
+
+
+class Centre(NamedTuple):
+    """Those fields of a trained model's preprocessing that choose its pixels."""
+
+    size: int
+    short_side: int
+    interpolation: str
+    library: str
+    squash: bool
+
+
+def centre_or_reason(centre: Centre, source: Source) -> np.ndarray | str:
+    try:
+        image = source.load()[1]
+    except DataError as error:
+        return str(error)
+    if (centre.library, centre.interpolation) == ("resnet-jax", "bilinear"):
+        return centre_crop(image, centre.size, centre.short_side)
+    return _with_pillow(image, centre)
+
+
+def _with_pillow(image: np.ndarray, centre: Centre) -> np.ndarray:
+    """The very pixels of the other libraries: one level's difference moves a probability by 1%."""
+    size, side = centre.size, centre.short_side
+    height, width = (
+        (side, side) if centre.squash else scaled_shape(len(image), image.shape[1], side)
+    )
+    rounded = int if centre.library == "transformers" else round
+    top, left = rounded((height - size) / 2), rounded((width - size) / 2)
+    picture, resample = Image.fromarray(image), Image.Resampling[centre.interpolation.upper()]
+    if height * width <= _LARGEST_WHOLE:
+        whole = np.asarray(picture.resize((width, height), resample))
+        return whole[top : top + size, left : left + size]
+    x0, x1 = (x * picture.width / width for x in (left, left + size))
+    y0, y1 = (y * picture.height / height for y in (top, top + size))
+    return np.asarray(picture.resize((size, size), resample, (x0, y0, x1, y1)))
