@@ -1,4 +1,4 @@
-"""Convolutions: the plain one, the 1x1 as a matrix product, and forms that suit tensor cores."""
+"""Convolutions: the plain one, the 1x1 as a matmul, and forms that suit tensor cores."""
 
 import functools
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def conv_reference(x: Array, kernel: Array, stride: int = 1) -> Array:
 
 
 def conv(x: Array, kernel: Array, stride: int = 1) -> Array:
-    """`conv_reference`, with a 1x1 as a product so that XLA can fuse its neighbours into it."""
+    """`conv_reference`, with a 1x1 as a matmul so that XLA can fuse its neighbours into it."""
     if kernel.shape[0] > 1:
         return conv_reference(x, kernel, stride)
     x = subsample(x, stride)
@@ -177,7 +177,7 @@ def _image_conv(images: Array, kernel: Array, geometry: Geometry) -> Array:
 
 
 def _dilated_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    """As one product over all taps.
+    """As one matmul over all taps.
 
     XLA would compute the kernel's gradient by transposes and a filter as large as the image.
     """

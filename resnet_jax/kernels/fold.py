@@ -2,7 +2,7 @@
 
 For `y = aW`, the batch statistics of the wide `y` follow from the mean `m` and the covariance `C`
 of the narrow `a`: `mean(y) = mW` and `var(y) = diag(W'CW)`. Scaling `W` by
-`scale / sqrt(var + eps)` and moving the rest into a bias leaves one product, and `y` is never
+`scale / sqrt(var + eps)` and moving the rest into a bias leaves one matmul, and `y` is never
 written, read or saved.
 """
 
@@ -68,10 +68,10 @@ def fold_reference(
 def fold(
     branches: Sequence[Branch], residual: Array | None = None, axis: str | None = None
 ) -> tuple[Array, list[Moments]]:
-    """`fold_reference` as a single product over the branches' concatenated inputs.
+    """`fold_reference` as a single matmul over the branches' concatenated inputs.
 
     A norm ignores any shift of its input, so the inputs are centred first. Otherwise a large mean
-    would cancel in the covariance and in the product, which TF32 and bf16 cannot afford.
+    would cancel in the covariance and in the matmul, which TF32 and bf16 cannot afford.
     """
     flat = [b.inputs.reshape(-1, b.inputs.shape[-1]) for b in branches]
     centres = [estimate_mean(b.inputs, axis) for b in branches]
@@ -97,8 +97,8 @@ def fold_layer(
     """The weights and the bias that do a layer and its norm on the centred input."""
     var = jnp.maximum(_quadratic_form(spread.covariance, weights), 0)
     gain = scale * jax.lax.rsqrt(var + EPSILON)
-    moments = Moments(_vector_product(spread.offset + spread.centre, weights), var)
-    return weights * gain, bias - _vector_product(spread.offset, weights) * gain, moments
+    moments = Moments(_vector_matmul(spread.offset + spread.centre, weights), var)
+    return weights * gain, bias - _vector_matmul(spread.offset, weights) * gain, moments
 
 
 def estimate_mean(x: Array, axis: str | None) -> Array:
@@ -108,14 +108,14 @@ def estimate_mean(x: Array, axis: str | None) -> Array:
     return average(widen(sample).mean(axis=(0, 1)), axis).astype(x.dtype)
 
 
-def _vector_product(vector: Array, matrix: Array) -> Array:
+def _vector_matmul(vector: Array, matrix: Array) -> Array:
     # Not `@`, which would round to TF32 and cannot fuse with its neighbours.
     return (vector[:, None] * matrix).sum(axis=0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mean_and_covariance(axis: str | None, a: Array) -> tuple[Array, Array]:
-    """Of the rows of `a` `[n, c]`. The gradient is one product and a row vector."""
+    """Of the rows of `a` `[n, c]`. The gradient is one matmul and a row vector."""
     total = channel_sum(a)
     products = jnp.einsum("ni,nj->ij", a, a, preferred_element_type=total.dtype)
     return covariance_from_sums(total, products, len(a), axis)
@@ -136,7 +136,7 @@ def covariance_gradient(
     dmean, dcovariance = average(grads, axis)
     # `_quadratic_form` gives a symmetric gradient, so `dC + dC'` is `2 dC`.
     symmetric = dcovariance * (2 / rows)
-    return symmetric, dmean / rows - _vector_product(mean, symmetric)
+    return symmetric, dmean / rows - _vector_matmul(mean, symmetric)
 
 
 def _covariance_forward(

@@ -139,7 +139,7 @@ def input_gradient(
 def relu(x: Array) -> Array:
     """A ReLU whose backward pass reads its output, which the next layer keeps anyway.
 
-    `jax.nn.relu` reads its input, so XLA has to write that too and cannot fuse it into a product.
+    `jax.nn.relu` reads its input, so XLA has to write that too and cannot fuse it into a matmul.
     """
     return jnp.maximum(x, 0)
 

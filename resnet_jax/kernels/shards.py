@@ -32,7 +32,7 @@ class Sharder:
         groups = buckets(shapes)
         vectors = [index for index, shape in enumerate(shapes) if len(shape) < 2]
         kernels = ([index for index in group if len(shapes[index]) > 1] for group in groups)
-        self._vectors, self._kernels = [vectors] * bool(vectors), list(filter(None, kernels))
+        self._vectors, self._kernels = [vectors] if vectors else [], list(filter(None, kernels))
 
     def cut(self, tree: Any) -> Shards:
         """Zeros fill the last shard. NumPy arrays stay on the host."""

@@ -10,7 +10,7 @@ from jax import Array
 from resnet_jax.kernels.conv import conv, paired_conv, stem_conv, subsample
 from resnet_jax.kernels.hopper import block_boundary, norm
 from resnet_jax.kernels.hopper.dispatch import Runner
-from resnet_jax.kernels.hopper.tiles import fits_strips
+from resnet_jax.kernels.hopper.tiles import fits_small_norm
 from resnet_jax.kernels.norm import Moments
 from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
@@ -118,7 +118,7 @@ class StripLayers(FastLayers):
 
     def _fits(self, x: Array, stride: int, features: int) -> bool:
         rows = len(x) * math.prod(math.ceil(side / stride) for side in x.shape[1:3])
-        return self.axis is None and fits_strips(rows, features)
+        return self.axis is None and fits_small_norm(rows, features)
 
     def _strips(
         self,
@@ -131,10 +131,10 @@ class StripLayers(FastLayers):
         *,
         relu: bool,
     ) -> Array:
-        from resnet_jax.kernels.hopper.small_norm import strip_norm
+        from resnet_jax.kernels.hopper.small_norm import small_batch_norm
 
         layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
         return NormVariables(features, None, name=f"norm{suffix}")(
             layer(x, partial(conv, stride=stride)),
-            lambda y, scale, bias, axis: strip_norm(y, scale, bias, shortcut, relu=relu),
+            lambda y, scale, bias, axis: small_batch_norm(y, scale, bias, shortcut, relu=relu),
         )

@@ -13,7 +13,7 @@ import numpy as np
 from resnet_jax.config import Config
 from resnet_jax.errors import RunError, card_seems_taken, lacks_memory
 from resnet_jax.kernels.hopper.dispatch import Runner
-from resnet_jax.kernels.hopper.table import VARIABLE, Table
+from resnet_jax.kernels.hopper.table import VARIABLE, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, refusal
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
@@ -24,7 +24,7 @@ from resnet_jax.models.registry import build_model
 
 @dataclass(frozen=True)
 class HopperPlan:
-    table: Table
+    table: TileTable
     multiprocessors: int
     passes: tuple[Shape, ...]
     """Each distinct one. None in a small step, whose norms are strips."""

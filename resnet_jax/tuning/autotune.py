@@ -17,7 +17,7 @@ from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.kernels.hopper import check, fusions
 from resnet_jax.kernels.hopper.fusions import Operands
-from resnet_jax.kernels.hopper.table import Attempt, PassTime, Table
+from resnet_jax.kernels.hopper.table import Attempt, KernelTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates
 from resnet_jax.text import one_line
 
@@ -37,13 +37,13 @@ Turn = Callable[[Attempt | None], AbstractContextManager[Any]]
 
 @dataclass(frozen=True)
 class TunedKernel:
-    result: PassTime
+    result: KernelTime
     times_ms: list[tuple[Tiles, float]]
     rejected: list[tuple[Tiles, str]]
 
 
 def tune_kernel(
-    shape: Shape, known: Table, multiprocessors: int, most: int, turn: Turn
+    shape: Shape, known: TileTable, multiprocessors: int, most: int, turn: Turn
 ) -> TunedKernel:
     """`known` has the times of the parts of a shape that can be taken apart."""
     programs, rejected, times = {}, [], []
@@ -75,10 +75,10 @@ def tune_kernel(
             tuned = compile_program(lowered, data_mesh(1, 1), library_matmuls=True, graphs=False)
             other_ms += device_ms(tuned, sample())
     best, best_ms = min(times, key=lambda pair: pair[1], default=(None, None))
-    return TunedKernel(PassTime(shape, best, best_ms, other_ms), times, rejected)
+    return TunedKernel(KernelTime(shape, best, best_ms, other_ms), times, rejected)
 
 
-def _rival(shape: Shape, known: Table) -> tuple[float, Program | None]:
+def _rival(shape: Shape, known: TileTable) -> tuple[float, Program | None]:
     """The time of the parts that have been tuned, and what is left for XLA to do."""
     if shape == shape.plain:
         return 0, functools.partial(fusions.plain_reference, fusions.FUSIONS[shape.fusion])
@@ -88,7 +88,7 @@ def _rival(shape: Shape, known: Table) -> tuple[float, Program | None]:
 
     def outer(operands: Operands) -> Any:
         value = operands.addend  # which has the value's shape
-        return fusions.outer_product(value if operands.left is None else operands.left, value)
+        return fusions.transposed_matmul(value if operands.left is None else operands.left, value)
 
     return sum(t.best_ms for t in map(known.measured, parts) if t), outer if shape.left else None
 

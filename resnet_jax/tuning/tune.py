@@ -19,7 +19,7 @@ from resnet_jax.gpu import devices
 from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.kernels.hopper import check
 from resnet_jax.kernels.hopper import table as tables
-from resnet_jax.kernels.hopper.table import PassTime, StepTime, Table
+from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, candidates
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
 from resnet_jax.records import Machine, Record, Settings, now
@@ -31,7 +31,7 @@ from resnet_jax.tuning.pool import KernelCrash, in_pool
 
 _MOST_CRASHES = 4
 
-Autotune = Callable[[Sequence[Shape], Table], Iterator[TunedKernel]]
+Autotune = Callable[[Sequence[Shape], TileTable], Iterator[TunedKernel]]
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Tuning(Record):
     settings: Settings
     table: str
     """The file that the tiles went to."""
-    passes: list[PassTime]
+    passes: list[KernelTime]
     races: list[TunedKernel]
     """Of the kernels that the file did not hold yet."""
     hopper: Measurement
@@ -88,8 +88,8 @@ def tune(
 
 
 def tune_all(
-    shapes: Sequence[Shape], table: Table, path: Path, run: Autotune
-) -> tuple[Table, list[TunedKernel]]:
+    shapes: Sequence[Shape], table: TileTable, path: Path, run: Autotune
+) -> tuple[TileTable, list[TunedKernel]]:
     """The largest first, and plain kernels before those that must beat their tuned parts."""
     done = {measured.shape for measured in table.passes if measured.tiles}
     wanted = [shape for shape in shapes if shape not in done and candidates(shape)]
@@ -118,7 +118,7 @@ def tune_all(
     return table, list(tuned.values())
 
 
-def _table_to_extend(path: Path, card: str, *, kept: bool) -> Table:
+def _table_to_extend(path: Path, card: str, *, kept: bool) -> TileTable:
     """One that is damaged or for another JAX is begun anew, unless it is to be `kept`."""
     try:
         table = tables.read_table(path) if path.exists() else None
@@ -133,17 +133,17 @@ def _table_to_extend(path: Path, card: str, *, kept: bool) -> Table:
             f"{path} is for {table.card} under JAX {table.jax}, and this is {card} under "
             f"{jax.__version__}. Give another --out, or --overwrite."
         )
-    return Table(card, date=now(), jax=jax.__version__)
+    return TileTable(card, date=now(), jax=jax.__version__)
 
 
-def _save(table: Table, path: Path) -> None:
+def _save(table: TileTable, path: Path) -> None:
     try:
         tables.write_table(table, path)
     except OSError as error:
         raise paths.cannot_write(path, error) from None
 
 
-def _time_step(workload: Workload, config: Config, table: Table) -> tuple[Measurement, Machine]:
+def _time_step(workload: Workload, config: Config, table: TileTable) -> tuple[Measurement, Machine]:
     """With the tiles of `table` but no verdict on a whole step, so that `auto` stays with XLA."""
     workload = dataclasses.replace(workload, config=config, max_devices=1)
     with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
@@ -163,14 +163,14 @@ def _survey(config: Config) -> tuple[devices.HopperCard, tuple[Shape, ...]]:
         raise InputError("A frozen backbone runs on stock layers, which have nothing to tune.")
     if (
         not plan.passes
-        and (error := check.strip_error(PRECISIONS[config.precision].dtype)) > check.TOLERANCE
+        and (error := check.small_norm_error(PRECISIONS[config.precision].dtype)) > check.TOLERANCE
     ):
         raise RunError(f"The kernels of small norms are wrong on this card, by {error:.3g}.")
     return card, plan.passes
 
 
 def _tune_in_pool(
-    jobs: int, multiprocessors: int, most: int, shapes: Sequence[Shape], known: Table
+    jobs: int, multiprocessors: int, most: int, shapes: Sequence[Shape], known: TileTable
 ) -> Iterator[TunedKernel]:
     calls = [
         functools.partial(autotune.tune_kernel, s, known, multiprocessors, most) for s in shapes

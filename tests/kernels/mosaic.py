@@ -5,7 +5,7 @@ import contextlib
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import pytest
-from jax._src.pallas.mosaic.interpret import shared_memory
+from jax._src.pallas.mosaic.interpret import race_detection_state, shared_memory
 from jax._src.pallas.mosaic.interpret import utils as ranges
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
 from jax._src.state.types import TransposeTransform
@@ -19,8 +19,12 @@ class _Transposed(tuple):
 
 
 @contextlib.contextmanager
-def interpreted():
-    """Gives a function that says whether the latest kernel had a data race."""
+def interpreted(*, rewrites=False):
+    """Fails if any kernel inside has a data race.
+
+    With `rewrites`, a result in global memory may be written twice, as overlapping tiles do.
+    """
+    reports = []
     _forget_kernels()
     with pytest.MonkeyPatch.context() as patch:
         if not hasattr(plgpu, "InterpretGPUParams"):
@@ -29,9 +33,21 @@ def interpreted():
         patch.setattr(plgpu, "layout_cast", lambda x, layout: x)
         patch.setattr(plgpu, "load", lambda ref, *index, **_: ref[...])
         patch.setattr(plgpu, "broadcasted_iota", lambda *a, layout: jax.lax.broadcasted_iota(*a))
-        with params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True)):
-            yield lambda: gpu_callbacks.get_races().races_found
-    _forget_kernels()
+        # The detector's own flag is of the latest kernel alone, and does not say what raced.
+        patch.setattr(race_detection_state, "print", reports.append, raising=False)
+        try:
+            with params.force_gpu_interpret_mode(params.InterpretGPUParams(detect_races=True)):
+                yield
+                jax.effects_barrier()
+        finally:
+            _forget_kernels()
+    races = [report for report in reports if not (rewrites and _is_rewrite(report))]
+    assert not races, races[0]
+
+
+def _is_rewrite(report):
+    in_global_memory = f"memory_space_id={gpu_callbacks.get_memory_space_idx(plgpu.GMEM)},"
+    return report.count("write of") == report.count(in_global_memory) == 2
 
 
 def _teach_transposes(patch):

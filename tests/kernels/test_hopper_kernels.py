@@ -15,6 +15,7 @@ from resnet_jax.gpu.mosaic import distinct_kernels
 from resnet_jax.kernels.hopper import block_boundary, check, fusions, small_norm
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.kernel import launch
+from resnet_jax.kernels.hopper.main_loop import MainLoop
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
 from tests.compare import assert_same_function, assert_trees_close, value_and_gradients
 from tests.kernels.mosaic import interpreted
@@ -24,20 +25,22 @@ ADDED = {"addend": True}
 GATED = {"addend": True, "other": True}
 
 # Between them: every feature, both element sizes, queues that wrap, and rows that fill no tile.
+# Each has two warpgroups, since JAX 0.10 sees no race within one.
 CASES = [
-    (Shape("activate_centre", BF16, 192, 64, vectors=4, left=64, **ADDED), Tiles(64, 64, 1, 0, 2)),
+    (Shape("activate_centre", BF16, 320, 64, vectors=4, left=64, **ADDED), Tiles(64, 64, 2, 0, 2)),
     (
         Shape("widen", BF16, 136, 128, (64,), vectors=1, next_columns=64, **ADDED),
-        Tiles(64, 128, 1, 2, 1),
+        Tiles(64, 128, 2, 2, 1),
     ),
     (
         Shape("narrow_back", BF16, 192, 128, (128,), masked=True, left=64, **ADDED),
         Tiles(64, 64, 2, 3, 1),
     ),
     (
-        Shape("widen_back", TF32, 392, 64, (64, 64), other=True, vectors=4),
-        Tiles(128, 64, 1, 3, 1, resident=False),
+        Shape("widen_back", TF32, 136, 64, (64, 64), other=True, vectors=4),
+        Tiles(64, 64, 2, 3, 1, resident=False),
     ),
+    (Shape("narrow", BF16, 136, 64, (64,)), Tiles(128, 64, 2, 2, 0)),
 ]
 ON_THE_CARD = [
     shape
@@ -58,24 +61,40 @@ def card():
 
 @pytest.fixture(params=["interpreted", pytest.param("card", marks=pytest.mark.gpu)])
 def place(request):
-    if request.param == "card":
-        request.getfixturevalue("card")
-    with interpreted() if request.param == "interpreted" else contextlib.nullcontext():
-        yield
+    """Gives the context in which kernels run there."""
+    if request.param == "interpreted":
+        return interpreted
+    request.getfixturevalue("card")
+    return lambda **_: contextlib.nullcontext()
+
+
+def interpret(shape, tiles, operands):
+    with interpreted(rewrites=shape.rows % tiles.rows > 0):
+        return jax.block_until_ready(launch(shape, tiles, 1, operands))
 
 
 @pytest.mark.parametrize(("shape", "tiles"), CASES, ids=[str(shape) for shape, _ in CASES])
-def test_a_pass_in_the_interpreter(shape, tiles):
+def test_a_fused_kernel_in_the_interpreter(shape, tiles):
     assert fits(shape, tiles)
     operands = check.sample(shape)
-    with interpreted() as raced:
-        results = jax.block_until_ready(launch(shape, tiles, 1, operands))
-        assert not raced() or shape.rows % tiles.rows  # an overlapping tile writes rows twice
-    assert check.error(shape, operands, results) < check.TOLERANCE
+    assert check.error(shape, operands, interpret(shape, tiles, operands)) < check.TOLERANCE
+
+
+def test_a_race_shows_even_where_tiles_overlap(monkeypatch):
+    real = MainLoop._tile
+
+    def with_the_first_warpgroups_buffer(loop, *arguments):
+        loop.shared["value"][0, :64] = jnp.zeros((64, 64), BF16)
+        return real(loop, *arguments)
+
+    monkeypatch.setattr(MainLoop, "_tile", with_the_first_warpgroups_buffer)
+    shape, tiles = CASES[-1]
+    with pytest.raises(AssertionError, match="RACE DETECTED"):
+        interpret(shape, tiles, check.sample(shape))
 
 
 @pytest.mark.parametrize(("shape", "tiles"), CASES, ids=[str(shape) for shape, _ in CASES])
-def test_a_pass_lowers_for_cuda(shape, tiles):
+def test_a_fused_kernel_lowers_for_cuda(shape, tiles):
     traced = launch.trace(shape, tiles, 132, shape.operands())
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -95,7 +114,7 @@ def test_a_programs_kernels_are_found_once_each():
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", ON_THE_CARD, ids=lambda shape: f"{shape.dtype} {shape}")
 @pytest.mark.parametrize("rows", [5 * 28 * 28, 64 * 28 * 28])
-def test_a_pass_on_the_card_is_right_and_repeats_its_bits(card, shape, rows):
+def test_a_fused_kernel_on_the_card_is_right_and_repeats_its_bits(card, shape, rows):
     shape = with_rows(shape, rows)
     shape = shape if candidates(shape) else shape.plain
     operands = check.sample(shape)
@@ -141,7 +160,7 @@ def test_the_fullest_tiles_fit_the_shared_memory_that_mosaic_counts():
         launch.trace(shape, fullest, 132, shape.operands()).lower(lowering_platforms=("cuda",))
 
 
-def junction_arguments(pixels, width, projected, dtype=np.float64):
+def boundary_arguments(pixels, width, projected, dtype=np.float64):
     rng = np.random.default_rng(0)
 
     def vector(size, mean):
@@ -157,7 +176,7 @@ def junction_arguments(pixels, width, projected, dtype=np.float64):
         vector(width, 1),
         vector(width, 0),
         shortcut.astype(dtype),
-        (layer(width), *[layer(2 * width)] * projected),
+        (layer(width), layer(2 * width)) if projected else (layer(width),),
     )
     return block, rng.standard_normal((4 * width, width)) / (4 * width) ** 0.5
 
@@ -170,25 +189,26 @@ def through(run, block, next_weights):
 
 
 def plainly(block, next_weights):
-    return jnp.concatenate(block_boundary.junction_reference(block, next_weights), -1), None
+    return jnp.concatenate(block_boundary.boundary_reference(block, next_weights), -1), None
 
 
 @pytest.mark.parametrize("projected", [False, True])
-def test_the_junctions_algebra_is_exact(projected):
-    arguments = junction_arguments((3, 5, 7), 6, projected)
+def test_block_boundary_algebra_is_exact(projected):
+    arguments = boundary_arguments((3, 5, 7), 6, projected)
     assert_same_function(partial(through, Runner(lambda shape: None, 1)), plainly, *arguments)
 
 
-def test_the_junctions_values_and_gradients_through_the_kernels(place):
+def test_block_boundary_values_and_gradients_through_the_kernels(place):
     """In TF32's kernels, which the interpreter computes in float32. Three images of 4 x 6."""
-    arguments, met = junction_arguments((3, 4, 6), 64, False, np.float32), set()
+    arguments, met = boundary_arguments((3, 4, 6), 64, False, np.float32), set()
 
     def choose(shape):
         met.add(shape.fusion)
         widest = sorted(candidates(shape), key=lambda t: (t.warpgroups, -t.columns, t.stages))
         return widest[0] if shape == shape.plain else None
 
-    results = value_and_gradients(partial(through, Runner(choose, 1)), *arguments)
+    with place(rewrites=True):
+        results = value_and_gradients(partial(through, Runner(choose, 1)), *arguments)
     with jax.default_matmul_precision("highest"):
         expected = value_and_gradients(plainly, *arguments)
     assert_trees_close(results[0], expected[0], 2e-3)
@@ -197,14 +217,18 @@ def test_the_junctions_values_and_gradients_through_the_kernels(place):
 
 
 @pytest.mark.parametrize(("relu", "shortcut"), [(True, True), (False, False)])
-def test_the_strip_norm(place, relu, shortcut):
+def test_the_small_batch_norm(place, relu, shortcut):
     rng = np.random.default_rng(0)
     x, added = 3 + rng.standard_normal((2, 3, 8, 8, 16), np.float32)
     arguments = (x, *rng.standard_normal((2, 16), np.float32), added - 3 if shortcut else None)
-    expected = value_and_gradients(partial(small_norm.strip_norm_reference, relu=relu), *arguments)
-    results = value_and_gradients(partial(small_norm.strip_norm, relu=relu), *arguments)
+    expected = value_and_gradients(
+        partial(small_norm.small_batch_norm_reference, relu=relu), *arguments
+    )
+    with place():
+        results = value_and_gradients(partial(small_norm.small_batch_norm, relu=relu), *arguments)
     assert_trees_close(results, expected, 1e-4)
 
 
-def test_the_strip_norm_in_half_precision(place):
-    assert 0 < check.strip_error(jnp.bfloat16, rows=128) < check.TOLERANCE
+def test_the_small_batch_norm_in_half_precision(place):
+    with place():
+        assert 0 < check.small_norm_error(jnp.bfloat16, rows=128) < check.TOLERANCE

@@ -15,7 +15,7 @@ from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
 from resnet_jax.kernels.hopper import table as tables
 from resnet_jax.kernels.hopper.dispatch import Runner
-from resnet_jax.kernels.hopper.table import PassTime, StepTime, Table
+from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
 from resnet_jax.models import kernel_plan as kernels
 from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck, ResNet
@@ -94,7 +94,7 @@ def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     ("layers", "expected"),
     [
         (
-            HopperPlan(Table(), 132, (NARROW,)).layers(always, None),
+            HopperPlan(TileTable(), 132, (NARROW,)).layers(always, None),
             "moments narrow activate activate_centre centre widen narrow_back widen_back "
             "shortcut_back norm_sums norm_back",
         ),
@@ -138,11 +138,11 @@ def test_auto_takes_the_kernels_only_where_they_were_measured_to_win(stored, mon
     def chosen(devices=1, **changes):
         return plan_kernels(override(LARGE, changes), "gpu", devices, H200).name
 
-    stored(Table(H200.name))
+    stored(TileTable(H200.name))
     assert chosen() == "xla"
-    stored(Table(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 27, 26),)))
+    stored(TileTable(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 27, 26),)))
     assert chosen() == "xla"
-    stored(Table(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 22, 26),)))
+    stored(TileTable(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 22, 26),)))
     assert [chosen(), chosen(batch_size=384), chosen(8, batch_size=2048)] == ["hopper"] * 3
     assert [chosen(precision="tf32"), chosen(batch_size=64)] == ["xla"] * 2
 
@@ -151,7 +151,9 @@ def test_a_verdict_does_not_reach_steps_that_the_kernels_hardly_take(stored, cap
     tiny = override(LARGE, {"batch_size": 32, "data.image_size": 64})
     odd, synced = override(LARGE, {"batch_size": 255}), override(tiny, {"model.sync_norm": True})
     stored(
-        Table(H200.name, steps=tuple(StepTime(work_of(c, "gpu", 1), 1, 2) for c in (LARGE, tiny)))
+        TileTable(
+            H200.name, steps=tuple(StepTime(work_of(c, "gpu", 1), 1, 2) for c in (LARGE, tiny))
+        )
     )
     with caplog.at_level("INFO"):
         assert plan_kernels(odd, "gpu", 1, H200).name == "xla"
@@ -195,12 +197,12 @@ def test_kernels_that_do_not_compile_say_how_to_do_without(monkeypatch):
     with pytest.raises(RunError, match=f"{tables.VARIABLE}=none"):
         step.compile(step.load(step.initial_state()))
     monkeypatch.setenv(tables.VARIABLE, "none")
-    assert tables.load_table(H200.name) == Table()
+    assert tables.load_table(H200.name) == TileTable()
 
 
 def test_the_plan_records_what_is_left_to_xla_and_why(stored):
-    slower = PassTime(Shape("moments", "bfloat16", 41 * 56 * 56, 64, addend=True), TILES, 2, 1)
-    stored(Table(H200.name, (slower,)))
+    slower = KernelTime(Shape("moments", "bfloat16", 41 * 56 * 56, 64, addend=True), TILES, 2, 1)
+    stored(TileTable(H200.name, (slower,)))
     config = override(LARGE, {"batch_size": 41, "model.kernels": "hopper"})
     plan = plan_kernels(config, "gpu", 1, H200)
     left = plan.hopper.left_to_xla()
@@ -211,13 +213,13 @@ def test_the_plan_records_what_is_left_to_xla_and_why(stored):
         "the rows are fewer than 64, or not a multiple of 8": len(left)
     }
     assert f"1 in XLA: measured faster, {len(left)} in XLA: the rows" in str(plan)
-    assert str(plan.hopper)[-6:] != str(dataclasses.replace(plan.hopper, table=Table()))[-6:]
+    assert str(plan.hopper)[-6:] != str(dataclasses.replace(plan.hopper, table=TileTable()))[-6:]
 
 
 def test_tiles_come_from_the_nearest_measurement():
     other = Tiles(128, 64, 1, 3, 0)
-    table = Table(
-        "", (PassTime(NARROW, TILES, 1, 2), PassTime(with_rows(NARROW, 160), other, 1, 2))
+    table = TileTable(
+        "", (KernelTime(NARROW, TILES, 1, 2), KernelTime(with_rows(NARROW, 160), other, 1, 2))
     )
     assert [table.choose(with_rows(NARROW, n)) for n in (200_000, 200)] == [TILES, other]
     for rows in (5000, 72):  # near neither, and too few for the tiles that won
@@ -228,7 +230,7 @@ def test_a_damaged_table_in_the_cache_is_dropped(caplog, tmp_path, monkeypatch):
     monkeypatch.setenv("RESNET_JAX_CACHE", str(tmp_path))
     monkeypatch.setattr(tables, "_SHIPPED", tmp_path / "none")
     table, path = (
-        Table(H200.name, (PassTime(NARROW, TILES, 1.0, 2.0),)),
+        TileTable(H200.name, (KernelTime(NARROW, TILES, 1.0, 2.0),)),
         tables.cached_path(H200.name),
     )
     tables.write_table(table, path)
@@ -238,13 +240,16 @@ def test_a_damaged_table_in_the_cache_is_dropped(caplog, tmp_path, monkeypatch):
     for text, message in ((whole[:90], "not a table"), ("{}", "not a table"), (newer, "Upgrade")):
         path.write_text(text)
         caplog.clear()
-        assert tables.load_table(H200.name) == Table()
+        assert tables.load_table(H200.name) == TileTable()
         assert (message in caplog.text, path.exists()) == (True, text == newer)
 
 
 def test_tiles_that_no_kernel_can_have_are_not_used():
     for tiles in (Tiles(0, 64, 2, 2, 0), Tiles(64, 64, 2, 1, 0), Tiles(64, 64, 2, 2, 1)):
-        assert Table("", (PassTime(NARROW, tiles, 1, 2),)).choose(NARROW) == candidates(NARROW)[0]
+        assert (
+            TileTable("", (KernelTime(NARROW, tiles, 1, 2),)).choose(NARROW)
+            == candidates(NARROW)[0]
+        )
 
 
 @pytest.mark.gpu

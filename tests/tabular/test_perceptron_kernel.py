@@ -64,9 +64,14 @@ def test_in_the_interpreter_without_rounding(shape, monkeypatch):
     monkeypatch.setattr(perceptron, "_rounded", lambda x, **_: x)
     params = stack([init_mlp(*shape[:3], seed) for seed in range(2)])
     _, rows = problem(*shape, 2)
-    with interpreted() as raced:
+    with interpreted(rewrites=shape[1] < 128):  # both halves write the units that they share
         assert_right(run(params, rows), params, rows, 1e-5)
-        assert not raced() or shape[1] < 128  # both halves write the units that they share
+
+
+def test_halves_that_do_not_meet_race_even_where_they_share_units(monkeypatch):
+    monkeypatch.setattr(perceptron._Half, "_meet", lambda half: None)
+    with pytest.raises(AssertionError, match="RACE DETECTED"), interpreted(rewrites=True):
+        run(*problem(3, 64, 2, 64, 1))
 
 
 def test_every_product_reads_rounded_numbers_and_a_nan_reaches_the_loss(monkeypatch):
@@ -87,7 +92,7 @@ def test_every_product_reads_rounded_numbers_and_a_nan_reaches_the_loss(monkeypa
     monkeypatch.setattr(perceptron._Half, "_product", infinite_unless_rounded)
     params, rows = problem(70, 66, 2, 70, 3)
     rows[1, 5, 0] = params["layer2"]["kernel"][2, 3, 4] = np.int32(2**31 - 1).view(np.float32)
-    with interpreted():
+    with interpreted(rewrites=True):
         found = run(params, rows)
     assert_right(found, params, rows[:1], 1e-2)
     assert np.isnan(found[0]).tolist() == [False, True, True]
@@ -100,7 +105,7 @@ def test_networks_may_share_their_rows_or_come_alone(monkeypatch):
         jax.tree.map(lambda x: x[0], params),
         jax.value_and_grad(squared_error_in_one_kernel),
     )
-    with interpreted():
+    with interpreted(rewrites=True):
         shared = jax.jit(jax.vmap(both, (0, None)))(params, rows[0])
         assert_right(shared, params, [rows[0]] * 3, 1e-5)
         assert_trees_close(jax.jit(both)(one, rows[0]), by_hand(one, rows[0]), 1e-5)

@@ -1,8 +1,8 @@
-"""From one bottleneck's 3x3 convolution to the next one's first norm, as a single operation.
+"""The fused block boundary: from one bottleneck's 3x3 convolution to the next one's first norm.
 
-That is a norm and its ReLU, the fold of `ops/fold.py`, and the next block's narrowing convolution
+That is a norm and its ReLU, the fold of `fold.py`, and the next block's narrowing convolution
 with the sums for its norm. Seen whole, its backward pass needs no kernel that only masks or sums
-the wide tensor: the product that makes the wide gradient also adds the shortcut's, masks it from
+the wide tensor: the matmul that makes the wide gradient also adds the shortcut's, masks it from
 one bit an element, sums its columns, and may multiply it for the folded weights' gradient.
 
 `prepare` runs where a block ends, and `finish` where the next begins and has its weights at hand.
@@ -63,7 +63,7 @@ class Finished(NamedTuple):
     """The moments of `narrow`, without a gradient."""
 
 
-def junction_reference(block: Block, next_weights: Array) -> tuple[Array, Array]:
+def boundary_reference(block: Block, next_weights: Array) -> tuple[Array, Array]:
     """The fields `wide` and `narrow` of `finish(prepare(block), next_weights)`."""
     activated = jax.nn.relu(batch_norm_reference(block.narrow, block.scale, block.bias)[0])
     inputs = (activated, block.shortcut)
@@ -92,17 +92,17 @@ def prepare(run: Runner, axis: str | None, block: Block) -> tuple[Pending, list[
 
 
 def _centre(run: Runner, block: Block, batch: Moments, centres: list[Array]) -> list[Any]:
-    """The pass that makes each layer's input."""
+    """The fused kernel that makes each layer's input."""
     (narrow, scale, bias, shortcut, _), batch, centres = jax.lax.stop_gradient(
         (block, batch, centres)
     )
-    passes = (
+    kernels = (
         (fusions.ACTIVATE_CENTRE, narrow, norm.constants(batch, scale, bias)),
         (fusions.CENTRE, shortcut, ()),
     )
     return [
         run(fusion, Operands(addend=rows_of(x), vectors=(*vectors, centre)))
-        for (fusion, x, vectors), centre in zip(passes, centres, strict=False)
+        for (fusion, x, vectors), centre in zip(kernels, centres, strict=False)
     ]
 
 
@@ -162,16 +162,16 @@ def _backward(
     operands, dnext_weights = Operands(addend=dwide, mask=mask, left=centred[0]), None
     if next_weights is not None and dnarrow is not None:
         operands = operands._replace(factors=(dnarrow,), weights=next_weights.T)
-        dnext_weights = fusions.outer_product(wide, dnarrow)
+        dnext_weights = fusions.transposed_matmul(wide, dnarrow)
     back = run(fusions.NARROW_BACK, operands)
 
     (weights, _), pull = jax.vjp(lambda *a: _fold(*a)[0], pending.spreads, block.layers)
     apart = jax.lax.optimization_barrier(back.value)  # or XLA copies both inputs into one matrix
-    dweights = (back.outer, *(fusions.outer_product(x, apart) for x in centred[1:]))
+    dweights = (back.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
     dspreads, dlayers = pull((dweights, back.sums[0]))
 
     def input_gradient(layer: int) -> Operands:
-        """Directly, and through the input's own mean and covariance, in one product."""
+        """Directly, and through the input's own mean and covariance, in one matmul."""
         mean, through = pending.spreads[layer].offset, dspreads[layer][1:]
         square, row = fold.covariance_gradient(mean, through, len(wide), axis)
         both = jnp.concatenate([weights[layer].T, square])
@@ -205,7 +205,7 @@ def _narrow_backward(
     run: Runner, saved: tuple[Array, Array], grads: tuple[Array, tuple[Array, ...]]
 ) -> tuple[Array, Array]:
     (x, weights), (dy, _) = saved, grads
-    return dy @ weights.T.astype(x.dtype), fusions.outer_product(x, dy)
+    return dy @ weights.T.astype(x.dtype), fusions.transposed_matmul(x, dy)
 
 
 _narrow.defvjp(lambda run, *saved: (_narrow(run, *saved), saved), _narrow_backward)

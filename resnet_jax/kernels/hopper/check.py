@@ -1,4 +1,4 @@
-"""Whether a kernel's results are right. The tests and the tuner ask the same question."""
+"""Whether a kernel's results are right. The tests and the autotuner ask the same question."""
 
 import functools
 from typing import Any
@@ -46,7 +46,7 @@ def sample(shape: Shape, seed: int = 0) -> Operands:
 
 
 def expected(shape: Shape, operands: Operands) -> Results:
-    """What a kernel of this shape gives: follow-on products only if the shape has them."""
+    """What a kernel of this shape gives: follow-on matmuls only if the shape has them."""
     return (plain_reference if shape == shape.plain else reference)(FUSIONS[shape.fusion], operands)
 
 
@@ -61,9 +61,9 @@ def error(shape: Shape, operands: Operands, results: Results) -> Array:
     return worst
 
 
-def strip_error(dtype: Any, rows: int = 512) -> float:
-    """Of `strip_norm`'s value, moments and gradients. The shortcut keeps the ReLU from tipping."""
-    from resnet_jax.kernels.hopper.small_norm import strip_norm, strip_norm_reference
+def small_norm_error(dtype: Any, rows: int = 512) -> float:
+    """Of its value, moments and gradients. The shortcut keeps the ReLU from tipping."""
+    from resnet_jax.kernels.hopper.small_norm import small_batch_norm, small_batch_norm_reference
 
     rng = np.random.default_rng(0)
     x, dy, signs = rng.uniform(-1, 1, (3, rows, PIECE)).astype(dtype)
@@ -74,8 +74,8 @@ def strip_error(dtype: Any, rows: int = 512) -> float:
         y, pull, batch = jax.vjp(functools.partial(norm, relu=True), *arguments, has_aux=True)
         return y, batch, pull(dy)
 
-    wanted = run(strip_norm_reference, *map(_widened, (dy, *arguments)))
-    return float(_distance(run(strip_norm, dy, *arguments), wanted))
+    wanted = run(small_batch_norm_reference, *map(_widened, (dy, *arguments)))
+    return float(_distance(run(small_batch_norm, dy, *arguments), wanted))
 
 
 def _widened(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Running a pass as a kernel or through XLA."""
+"""Running a fusion as our kernel or through XLA."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ class Runner:
     """Called as `fusions.reference` is."""
 
     choose: Callable[[Shape], Tiles | None]
-    """None leaves a pass to XLA, or takes one with follow-on products apart."""
+    """None leaves a fusion to XLA, or takes one with follow-on matmuls apart."""
     multiprocessors: int
 
     def __call__(self, fusion: Fusion, operands: Operands) -> Results:

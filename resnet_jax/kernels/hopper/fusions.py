@@ -1,6 +1,6 @@
-"""What one pass over the rows of a tall matrix computes, and its definition in plain `jax.numpy`.
+"""What a fused kernel computes from a tall matrix, and its definition in plain `jax.numpy`.
 
-Every pass starts from `x = concatenate(factors) @ weights + addend`, applies a formula to each
+Each starts from `x = concatenate(factors) @ weights + addend`, applies a formula to each
 element, and may sum what it made down the columns. The kernel and the reference share the formulas.
 """
 
@@ -126,8 +126,8 @@ def plain_reference(fusion: Fusion, operands: Operands) -> Results:
     x, start = operands.addend, 0
     for factor in operands.factors:
         weights = operands.weights[start : (start := start + factor.shape[1])]
-        product = affine(factor, weights, None)
-        x = product if x is None else product + x  # unwidened, so that cuBLASLt adds it
+        term = affine(factor, weights, None)
+        x = term if x is None else term + x  # unwidened, so that cuBLASLt adds it
     rest = (*(() if operands.other is None else (widen(operands.other),)), *operands.vectors)
     value = fusion.formula(widen(x), *rest)
     if operands.mask is not None:
@@ -143,18 +143,18 @@ def plain_reference(fusion: Fusion, operands: Operands) -> Results:
 def follow_on(
     fusion: Fusion, operands: Operands, results: Results, run: Callable[[Fusion, Operands], Results]
 ) -> Results:
-    """Add the products that start from the value, as passes of their own."""
+    """Add the matmuls that start from the value, as fusions of their own."""
     value = results.value
     if (left := value if fusion.gram else operands.left) is not None:
-        results = results._replace(outer=outer_product(left, value))
+        results = results._replace(outer=transposed_matmul(left, value))
     if operands.next_weights is not None:
         narrowed = run(NARROW, Operands((value,), operands.next_weights))
         results = results._replace(next_value=narrowed.value, next_sums=narrowed.sums)
     return results
 
 
-def outer_product(left: Array, right: Array) -> Array:
-    """Summed over the rows. cuBLAS does this at the speed of memory."""
+def transposed_matmul(left: Array, right: Array) -> Array:
+    """`left.T @ right`. cuBLAS does this at the speed of memory."""
     wide = jnp.promote_types(left.dtype, jnp.float32)
     return jnp.einsum("ni,no->io", left, right, preferred_element_type=wide)
 

@@ -26,17 +26,20 @@ TF32_MANTISSA_BITS = 10
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # equal layers are lowered once
 def launch(shape: Shape, tiles: Tiles, multiprocessors: int, operands: Operands) -> Results:
-    """The follow-on products that `shape` leaves out are left out of the results."""
+    """The follow-on matmuls that `shape` leaves out are left out of the results."""
     column_tiles = shape.columns // tiles.columns
     wanted = pl.cdiv(pl.cdiv(shape.rows, tiles.rows), tiles.warpgroups)
     blocks = max(1, min(multiprocessors // column_tiles, wanted))
-    walkers = blocks * tiles.warpgroups
+    all_warpgroups = blocks * tiles.warpgroups
     inputs = _inputs(shape, operands)
-    outputs = _output_types(shape, walkers)
+    outputs = _output_types(shape, all_warpgroups)
 
     def body(*refs: Any, **shared: Any) -> None:
-        MainLoop(shape, tiles, walkers, dict(zip([*inputs, *outputs], refs, strict=True)), shared)()
+        MainLoop(
+            shape, tiles, all_warpgroups, dict(zip([*inputs, *outputs], refs, strict=True)), shared
+        )()
 
+    prefix = "hopper_wgmma" if shape.depths or shape.left else "hopper"
     kernel = plgpu.kernel(
         body,
         out_type=tuple(outputs.values()),
@@ -45,7 +48,7 @@ def launch(shape: Shape, tiles: Tiles, multiprocessors: int, operands: Operands)
         grid_names=("block", "column"),
         num_threads=tiles.warpgroups,
         thread_name="warpgroup",
-        kernel_name=f"hopper_{'wgmma_' * bool(shape.depths or shape.left)}{shape.fusion}",
+        kernel_name=f"{prefix}_{shape.fusion}",
         compiler_params=COMPILER_PARAMS,
     )
     with jax.named_scope(f"flops_{shape.flops}"):  # for the profile, which cannot look inside
@@ -78,15 +81,15 @@ def _inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def _output_types(shape: Shape, walkers: int) -> dict[str, jax.ShapeDtypeStruct]:
+def _output_types(shape: Shape, all_warpgroups: int) -> dict[str, jax.ShapeDtypeStruct]:
     fusion, rows, columns = FUSIONS[shape.fusion], shape.rows, shape.columns
     types = {
         "value": ((rows, columns * fusion.stores), shape.dtype),
-        "sums": ((walkers, len(fusion.terms), columns), "float32"),
+        "sums": ((all_warpgroups, len(fusion.terms), columns), "float32"),
         "mask": ((columns // WORD_BITS * fusion.makes_mask, rows), "int32"),
-        "outer": ((walkers, shape.left, columns), "float32"),
+        "outer": ((all_warpgroups, shape.left, columns), "float32"),
         "next_value": ((rows, shape.next_columns), shape.dtype),
-        "next_sums": ((walkers, len(NARROW.terms), shape.next_columns), "float32"),
+        "next_sums": ((all_warpgroups, len(NARROW.terms), shape.next_columns), "float32"),
     }
     return {name: jax.ShapeDtypeStruct(*kind) for name, kind in types.items() if all(kind[0])}
 

@@ -1,6 +1,6 @@
-"""What one warpgroup of the kernel does: it walks down the rows, a tile at a time.
+"""The fused kernel's main loop: one warpgroup goes down the rows, a tile at a time.
 
-It has its own queues of TMA loads, so the warpgroups share no barrier, and one's product overlaps
+It has its own queues of TMA loads, so the warpgroups share no barrier, and one's matmul overlaps
 another's formula. Column sums stay in registers until the end.
 """
 
@@ -27,15 +27,17 @@ class MainLoop:
     """One warpgroup's program. `memory` is the device's, and `shared` the multiprocessor's."""
 
     def __init__(
-        self, shape: Shape, tiles: Tiles, walkers: int, memory: dict[str, Any], shared: Any
+        self, shape: Shape, tiles: Tiles, all_warpgroups: int, memory: dict[str, Any], shared: Any
     ) -> None:
         self.shape, self.tiles, self.fusion = shape, tiles, FUSIONS[shape.fusion]
-        self.memory, self.shared, self.walkers = memory, shared, walkers
+        self.memory, self.shared, self.all_warpgroups = memory, shared, all_warpgroups
         self.group = jax.lax.axis_index("warpgroup")
-        self.walker = jax.lax.axis_index("block") * tiles.warpgroups + self.group
+        self.global_group = jax.lax.axis_index("block") * tiles.warpgroups + self.group
         self.column = jax.lax.axis_index("column")
         self.columns = pl.ds(self.column * tiles.columns, tiles.columns)
-        self.count = _divide(pl.cdiv(shape.rows, tiles.rows) - 1 + walkers - self.walker, walkers)
+        self.count = _divide(
+            pl.cdiv(shape.rows, tiles.rows) - 1 + all_warpgroups - self.global_group, all_warpgroups
+        )
         self.step_depth = SWIZZLE_BYTES // shape.itemsize
         self.steps = sum(shape.depths) // self.step_depth
 
@@ -49,13 +51,13 @@ class MainLoop:
             plgpu.barrier_wait(self.shared["constants_ready"].at[0])
         if self.shape.left:
             pl.run_scoped(
-                self._walk, plgpu.WGMMAAccumulatorRef((self.shape.left, self.tiles.columns))
+                self._run_tiles, plgpu.WGMMAAccumulatorRef((self.shape.left, self.tiles.columns))
             )
         else:
-            self._walk(None)
+            self._run_tiles(None)
         plgpu.wait_smem_to_gmem(0)
 
-    def _walk(self, outer: Any) -> None:
+    def _run_tiles(self, outer: Any) -> None:
         def tile(index: Array, totals: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
             return self._tile(index, outer, *totals)
 
@@ -65,7 +67,7 @@ class MainLoop:
         )
         sums, next_sums = jax.lax.fori_loop(0, self.count, tile, zeros)
         if outer is not None:
-            self.memory["outer"][self.walker, :, self.columns] = outer[...]
+            self.memory["outer"][self.global_group, :, self.columns] = outer[...]
         with self._in_turn():
             self._write_sums("sums", sums, self.column * self.tiles.columns)
             self._write_sums("next_sums", next_sums, 0)
@@ -82,14 +84,14 @@ class MainLoop:
 
     def _tile(self, index: Array, outer: Any, sums: Sums, next_sums: Sums) -> tuple[Sums, Sums]:
         shared, group, stages = self.shared, self.group, self.tiles.side_stages
-        product = self._product(index) if self.steps else None
+        matmul = self._matmul(index) if self.steps else None
         side = self._slot(index, stages) if stages else None
         if stages:
             plgpu.barrier_wait(shared["sides_ready"].at[side])
         if self.fusion.stores:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last tile has left its buffer
         for rows, columns in _pieces(self.tiles.rows, self.tiles.columns):
-            x = None if product is None else product[rows, columns]
+            x = None if matmul is None else matmul[rows, columns]
             value, rest = self._formula(x, side, rows, columns)
             if self.fusion.stores:
                 shared["value"][group, rows, columns] = value
@@ -108,7 +110,7 @@ class MainLoop:
             self._fetch_sides(index + stages)
         return sums, self._narrow(index, next_sums) if self.shape.next_columns else next_sums
 
-    def _product(self, index: Array) -> Array:
+    def _matmul(self, index: Array) -> Array:
         first, stages = index * self.steps, self.tiles.stages
 
         def accumulate(accumulator: Any) -> Array:
@@ -123,11 +125,11 @@ class MainLoop:
 
             return accumulator[...]
 
-        product = pl.run_scoped(
+        matmul = pl.run_scoped(
             accumulate, plgpu.WGMMAAccumulatorRef((self.tiles.rows, self.tiles.columns))
         )
         self._fetch_step(first + self.steps - 1 + stages)
-        return product
+        return matmul
 
     def _formula(
         self, x: Any, side: Any, rows: slice, columns: slice
@@ -160,7 +162,7 @@ class MainLoop:
             self.memory["mask"][first + word, place] = bits[:, start : start + WORD_BITS].sum(1)
 
     def _narrow(self, index: Array, sums: Sums) -> Sums:
-        """The next layer's product, from the tile that is still on the chip."""
+        """The next layer's matmul, from the tile that is still on the chip."""
         shared, size = self.shared, (self.tiles.rows, self.shape.next_columns)
 
         def accumulate(accumulator: Any) -> Array:
@@ -198,7 +200,7 @@ class MainLoop:
         for piece, totals in enumerate(sums):
             columns = pl.ds(first_column + piece * PIECE, PIECE)
             for term, total in enumerate(totals):
-                self.memory[name][self.walker, term, columns] = total.sum(axis=0)
+                self.memory[name][self.global_group, term, columns] = total.sum(axis=0)
 
     def _fetch_constants(self) -> None:
         memory, shared = self.memory, self.shared
@@ -254,7 +256,7 @@ class MainLoop:
         return pl.ds(step * self.step_depth, self.step_depth)
 
     def _nominal_row(self, index: Array) -> Array:
-        return (index * self.walkers + self.walker) * self.tiles.rows
+        return (index * self.all_warpgroups + self.global_group) * self.tiles.rows
 
     def _rows(self, index: Array) -> Any:
         """A last tile that would stick out moves up instead, and writes some rows a second time."""
@@ -294,7 +296,7 @@ def _vector(vector: Any, axis: int) -> Array:
 
 def load(ref: Any, layout: Any) -> Array:
     """All of `ref`. JAX 0.10 requires an empty index for that, and 0.11 deprecates it."""
-    index: Any = [()] * (jax.__version_info__ < (0, 11))
+    index: Any = [()] if jax.__version_info__ < (0, 11) else []
     return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 

@@ -1,4 +1,4 @@
-"""`ops.norm.batch_norm` with its ReLU, as passes over the rows."""
+"""`kernels.norm.batch_norm` with its ReLU, as fused kernels."""
 
 import functools
 

@@ -1,8 +1,8 @@
 """A small BatchNorm, with its shortcut and its ReLU, as one kernel each way.
 
 A step of few rows is bound by its number of kernels, and XLA needs two or three for a norm, since
-the sums must be complete before any row is normalised. Here a block takes a strip of channels, one
-memory sector wide, and holds all its rows in registers.
+the sums must be complete before any row is normalised. Here a block takes the channels of one
+memory sector, and holds all its rows in registers.
 """
 
 import functools
@@ -17,11 +17,11 @@ from jax import Array
 
 from resnet_jax.kernels.hopper.kernel import COMPILER_PARAMS
 from resnet_jax.kernels.hopper.main_loop import load, spread
-from resnet_jax.kernels.hopper.tiles import STRIP_BYTES
+from resnet_jax.kernels.hopper.tiles import SECTOR_BYTES
 from resnet_jax.kernels.norm import EPSILON, Moments, batch_norm_reference
 
 
-def strip_norm_reference(
+def small_batch_norm_reference(
     x: Array, scale: Array, bias: Array, shortcut: Array | None, *, relu: bool
 ) -> tuple[Array, Moments]:
     y, batch = batch_norm_reference(x, scale, bias)
@@ -29,16 +29,16 @@ def strip_norm_reference(
     return jax.nn.relu(y) if relu else y, batch
 
 
-def strip_norm(
+def small_batch_norm(
     x: Array, scale: Array, bias: Array, shortcut: Array | None, *, relu: bool
 ) -> tuple[Array, Moments]:
-    """`strip_norm_reference`, for shapes that `tiles.fits_strips`. The moments have no gradient."""
+    """The reference, for shapes that `tiles.fits_small_norm`. The moments have no gradient."""
     flat, shortcut = jax.tree.map(lambda a: a.reshape(-1, x.shape[-1]), (x, shortcut))
     y, batch = _norm(relu, flat, scale, bias, shortcut)
     return y.reshape(x.shape), jax.lax.stop_gradient(batch)
 
 
-class _Strip:
+class _Channels:
     """One block's channels of every matrix `[rows, channels]` and vector `[channels]`."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
@@ -62,11 +62,11 @@ def _launch(
     name: str, body: Callable[..., None], inputs: tuple[Array, ...], outputs: tuple[Array, ...]
 ) -> Any:
     """The results have the types of `outputs`."""
-    (rows, channels), width = inputs[0].shape, STRIP_BYTES // inputs[0].dtype.itemsize
+    (rows, columns), width = inputs[0].shape, SECTOR_BYTES // inputs[0].dtype.itemsize
     return plgpu.kernel(
-        lambda *refs: body(_Strip((rows, width)), *refs),
+        lambda *refs: body(_Channels((rows, width)), *refs),
         out_type=tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs),
-        grid=(channels // width,),
+        grid=(columns // width,),
         grid_names=("strip",),
         kernel_name=f"hopper_{name}",
         compiler_params=COMPILER_PARAMS,
@@ -77,17 +77,21 @@ def _launch(
 def launch_forward(
     relu: bool, x: Array, scale: Array, bias: Array, shortcut: Array | None
 ) -> tuple[Array, Moments]:
-    def body(strip: _Strip, x_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
+    def body(channels: _Channels, x_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
         *shortcuts, y_ref, mean_ref, var_ref = refs
-        values, scale, bias = strip.matrix(x_ref), strip.vector(scale_ref), strip.vector(bias_ref)
+        values, scale, bias = (
+            channels.matrix(x_ref),
+            channels.vector(scale_ref),
+            channels.vector(bias_ref),
+        )
         mean = values.sum(axis=0) * (1 / len(x))
-        values -= strip.rows(mean)
+        values -= channels.rows(mean)
         var = (values * values).sum(axis=0) * (1 / len(x))
-        y = values * strip.rows(scale * jax.lax.rsqrt(var + EPSILON)) + strip.rows(bias)
-        y = sum(map(strip.matrix, shortcuts), y)
-        strip.write(y_ref, jnp.maximum(y, 0) if relu else y)
-        strip.write(mean_ref, mean)
-        strip.write(var_ref, var)
+        y = values * channels.rows(scale * jax.lax.rsqrt(var + EPSILON)) + channels.rows(bias)
+        y = sum(map(channels.matrix, shortcuts), y)
+        channels.write(y_ref, jnp.maximum(y, 0) if relu else y)
+        channels.write(mean_ref, mean)
+        channels.write(var_ref, var)
 
     inputs = tuple(jax.tree.leaves((x, scale, bias, shortcut)))
     y, mean, var = _launch("strip_norm", body, inputs, (x, scale, scale))
@@ -101,24 +105,26 @@ def launch_backward(
     """The gradients of `x`, the scale and the bias; then, if `gated`, `dy` through the ReLU."""
     inputs = tuple(jax.tree.leaves((dy, x, batch, scale, y)))
 
-    def body(strip: _Strip, *refs: Any) -> None:
+    def body(channels: _Channels, *refs: Any) -> None:
         (dy_ref, x_ref, *others), outputs = refs[: len(inputs)], refs[len(inputs) :]
-        dy = strip.matrix(dy_ref)
-        mean, var, scale = map(strip.vector, others[:3])
+        dy = channels.matrix(dy_ref)
+        mean, var, scale = map(channels.vector, others[:3])
         if y is not None:
-            dy = jnp.where(strip.matrix(others[3]) > 0, dy, 0)
+            dy = jnp.where(channels.matrix(others[3]) > 0, dy, 0)
         deviation, inverse_std = (
-            strip.matrix(x_ref) - strip.rows(mean),
+            channels.matrix(x_ref) - channels.rows(mean),
             jax.lax.rsqrt(var + EPSILON),
         )
         dscale, dbias = (dy * deviation).sum(axis=0) * inverse_std, dy.sum(axis=0)
         slope, offset = dscale * inverse_std * (1 / len(x)), dbias * (1 / len(x))
-        dx = dy - deviation * strip.rows(slope) - strip.rows(offset)
-        results = (dx * strip.rows(scale * inverse_std), dscale, dbias, dy)
+        dx = dy - deviation * channels.rows(slope) - channels.rows(offset)
+        results = (dx * channels.rows(scale * inverse_std), dscale, dbias, dy)
         for ref, value in zip(outputs, results, strict=False):
-            strip.write(ref, value)
+            channels.write(ref, value)
 
-    return _launch("strip_norm_back", body, inputs, (x, scale, scale, *[x] * gated))
+    return _launch(
+        "strip_norm_back", body, inputs, (x, scale, scale, x) if gated else (x, scale, scale)
+    )
 
 
 _Saved = tuple[Array, Moments, Array, Array | None, Array | None]

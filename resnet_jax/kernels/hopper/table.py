@@ -33,13 +33,13 @@ class DamagedTableError(InputError):
 
 
 @dataclass(frozen=True)
-class PassTime:
+class KernelTime:
     shape: Shape
     tiles: Tiles | None
     """The fastest of those that gave the right answer."""
     kernel_ms: float | None
     other_ms: float
-    """Through XLA or, for a shape with follow-on products, taken apart."""
+    """Through XLA or, for a shape with follow-on matmuls, taken apart."""
 
     @property
     def winner(self) -> Tiles | None:
@@ -80,17 +80,18 @@ class StepTime:
 
 
 @dataclass(frozen=True)
-class Table:
+class TileTable:
     card: str = ""
     """Empty if nothing has been measured."""
-    passes: tuple[PassTime, ...] = ()
+    passes: tuple[KernelTime, ...] = ()
+    """One for each fused kernel."""
     steps: tuple[StepTime, ...] = ()
     crashed: tuple[Attempt, ...] = ()
     date: str = ""
     jax: str = ""
     format_version: int = FORMAT_VERSION
 
-    def measured(self, shape: Shape) -> PassTime | None:
+    def measured(self, shape: Shape) -> KernelTime | None:
         alike = [p for p in self.passes if with_rows(p.shape, shape.rows) == shape]
         nearest = _nearest([p.shape.rows for p in alike], shape.rows)
         return None if nearest is None else alike[nearest]
@@ -115,7 +116,7 @@ class Table:
         nearest = _nearest([s.work.elements for s in alike], work.elements)
         return None if nearest is None else alike[nearest]
 
-    def updated(self, newer: "Table") -> "Table":
+    def updated(self, newer: "TileTable") -> "TileTable":
         passes = {p.shape: p for p in (*self.passes, *newer.passes)}
         steps = {s.work: s for s in (*self.steps, *newer.steps)}
         return dataclasses.replace(
@@ -127,14 +128,14 @@ def cached_path(card: str) -> Path:
     return paths.cache_root() / "tiles" / _file_name(card)
 
 
-def load_table(card: str) -> Table:
+def load_table(card: str) -> TileTable:
     """The package's measurements of this card, or of another Hopper, under the user's own."""
     if chosen := os.environ.get(VARIABLE):
-        return Table() if chosen == "none" else read_table(Path(chosen))
+        return TileTable() if chosen == "none" else read_table(Path(chosen))
     shipped = sorted(
         _SHIPPED.glob("*.json"), key=lambda path: (path.name != _file_name(card), path)
     )
-    table = _for_this_jax(read_table(shipped[0])) if shipped else Table()
+    table = _for_this_jax(read_table(shipped[0])) if shipped else TileTable()
     if (own := cached_path(card)).exists():
         try:
             return table.updated(_for_this_jax(read_table(own)))
@@ -147,20 +148,20 @@ def load_table(card: str) -> Table:
     return table
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> TileTable:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise InputError(f"{path} is larger than a table of tiles can be (16 MiB).")
         version = msgspec.json.decode(data := path.read_bytes(), type=_Header).format_version
         refuse_newer(path, version, FORMAT_VERSION)
-        return msgspec.json.decode(data, type=Table)
+        return msgspec.json.decode(data, type=TileTable)
     except OSError as error:
         raise InputError(f"Cannot read the tiles in {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise DamagedTableError(f"{path} is not a table of tiles ({error}).") from None
 
 
-def write_table(table: Table, path: Path) -> None:
+def write_table(table: TileTable, path: Path) -> None:
     """A measurement to a line."""
     path.parent.mkdir(parents=True, exist_ok=True)
     text = msgspec.json.encode(table).decode()
@@ -174,7 +175,7 @@ class _Header:
     format_version: int
 
 
-def _for_this_jax(table: Table) -> Table:
+def _for_this_jax(table: TileTable) -> TileTable:
     """Mosaic is experimental, so `auto` takes kernels only under a JAX that they have run with."""
     same = table.jax.split(".")[:2] == jax.__version__.split(".")[:2]
     return table if same else dataclasses.replace(table, steps=())

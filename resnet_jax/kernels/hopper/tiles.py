@@ -1,4 +1,4 @@
-"""The shape of a pass, and the ways to cut it into tiles that fit a multiprocessor."""
+"""The shape of a fused kernel, and the ways to cut it into tiles that fit a multiprocessor."""
 
 import dataclasses
 import functools
@@ -17,11 +17,11 @@ FEW_INPUTS = 8
 PIECE = 64
 """The side of the squares in which a tile's formula is computed: one `wgmma`'s rows."""
 SWIZZLE_BYTES = 128
-"""The stretch of a factor's row that one step of a product takes."""
-STRIP_BYTES = 32
-"""The width of a strip in `strip.py`: one sector of memory."""
+"""The stretch of a factor's row that one step of a matmul takes."""
+SECTOR_BYTES = 32
+"""Of memory: the channels that one block of the small BatchNorm kernel takes."""
 
-_STRIP_ROWS = 1024  # two strips of float32, or one and its gradient, fill half the registers
+_SMALL_NORM_ROWS = 1024  # a block's values and their gradients fill half the registers
 _SHARED_BYTES = 232_448 - 6 * 1024  # less the barriers, the alignment and the sums' scratch
 _REGISTERS_A_MULTIPROCESSOR = 512  # for each thread of one warpgroup
 _MOST_REGISTERS = 255
@@ -44,7 +44,7 @@ class Shape:
     vectors: int = 0
     masked: bool = False
     left: int = 0
-    """The width of the outer product's left side, if the pass computes one."""
+    """The width of `Operands.left`, if the kernel computes one."""
     next_columns: int = 0
 
     @classmethod
@@ -94,12 +94,12 @@ class Shape:
 
     @property
     def plain(self) -> "Shape":
-        """Without the products that start from the value."""
+        """Without the matmuls that start from the value."""
         return dataclasses.replace(self, left=0, next_columns=0)
 
     @property
     def bytes(self) -> int:
-        """The least that the pass moves: each tall matrix once."""
+        """The least that the kernel moves: each tall matrix once."""
         fusion = FUSIONS[self.fusion]
         matrices = self.addend + self.other + fusion.stores
         width = sum(self.depths) + matrices * self.columns + self.left_read + self.next_columns
@@ -111,11 +111,15 @@ class Shape:
         return 2 * self.rows * self.columns * (sum(self.depths) + self.left + self.next_columns)
 
     def __str__(self) -> str:
-        depths = f"{'+'.join(map(str, self.depths))} to " * bool(self.depths)
-        extras = [", added"] * (self.addend and bool(self.depths))
-        extras += [f", outer {self.left}"] * bool(self.left)
-        extras += [f", then {self.next_columns}"] * bool(self.next_columns)
-        return f"{self.fusion} {self.rows:,} x {depths}{self.columns}{''.join(extras)}"
+        text = f"{self.fusion} {self.rows:,} x "
+        if self.depths:
+            text += f"{'+'.join(map(str, self.depths))} to "
+        extras = {
+            "added": self.addend and self.depths,
+            f"outer {self.left}": self.left,
+            f"then {self.next_columns}": self.next_columns,
+        }
+        return ", ".join([f"{text}{self.columns}", *(extra for extra in extras if extras[extra])])
 
 
 @dataclass(frozen=True)
@@ -123,9 +127,9 @@ class Tiles:
     rows: int
     columns: int
     warpgroups: int
-    """Of one multiprocessor. Each walks its own tiles, so one computes while another waits."""
+    """Of one multiprocessor. Each has its own tiles, so one computes while another waits."""
     stages: int
-    """Buffers for the steps of a product."""
+    """Buffers for the steps of a matmul."""
     side_stages: int
     """Buffers for the tiles that the formula reads."""
     resident: bool = True
@@ -136,12 +140,12 @@ def with_rows(shape: Shape, rows: int) -> Shape:
     return dataclasses.replace(shape, rows=rows)
 
 
-def fits_strips(rows: int, channels: int) -> bool:
-    return rows <= _STRIP_ROWS and rows % PIECE == 0 and channels % (STRIP_BYTES // 2) == 0
+def fits_small_norm(rows: int, channels: int) -> bool:
+    return rows <= _SMALL_NORM_ROWS and rows % PIECE == 0 and channels % (SECTOR_BYTES // 2) == 0
 
 
 def fits_perceptron(inputs: int, width: int, depth: int, rows: int) -> bool:
-    """`perceptron.py` does a whole tile's work for any size. Deeper, it runs out of registers."""
+    """That kernel does a whole tile's work for any size. Deeper, it runs out of registers."""
     sides = all(PIECE <= side <= 2 * PIECE for side in (width, rows))
     return sides and width % 2 == 0 and inputs <= 2 * PIECE and 2 <= depth <= 4
 
@@ -201,9 +205,9 @@ def _choices(shape: Shape) -> tuple[tuple[Any, ...], ...]:
 
 def _registers(shape: Shape, tiles: Tiles) -> int:
     """A thread's. An accumulator or a running sum spreads over the warpgroup's 128 threads."""
-    product = tiles.rows * max(tiles.columns * bool(shape.depths), shape.next_columns)
+    accumulator = tiles.rows * max(tiles.columns * bool(shape.depths), shape.next_columns)
     sums = PIECE * (tiles.columns * len(FUSIONS[shape.fusion].terms) + 2 * shape.next_columns)
-    held = (product + sums + shape.left * tiles.columns) // 128
+    held = (accumulator + sums + shape.left * tiles.columns) // 128
     return held + _REGISTERS_A_VECTOR * shape.vectors + _WORKING_REGISTERS
 
 
@@ -235,7 +239,7 @@ def _lookahead(shape: Shape, tiles: Tiles) -> tuple[float, int]:
 
 
 def _cost(shape: Shape, tiles: Tiles) -> float:
-    """A guess at the microseconds, which only orders the candidates. Fitted to an H200's races."""
+    """A guess at the microseconds, which only orders the candidates. Fitted to an H200's times."""
     starved = max(1, _BYTES_IN_FLIGHT / _lookahead(shape, tiles)[0]) ** 0.1
     limits = [starved * shape.bytes / 4e6]
     if steps := sum(shape.depths) * shape.itemsize // SWIZZLE_BYTES:
