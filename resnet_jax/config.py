@@ -320,6 +320,8 @@ def _check_parts(config: Config) -> None:
         raise InputError(
             "model.sync_norm is for our networks. Give your own BatchNorm axis_name='data'."
         )
+    if config.model.build and config.memory.plan == "offload":
+        raise InputError("memory.plan=offload is for our networks. Your own can take recompute.")
     optimizer = config.optimizer
     if config.variables == "parameter_server" and (
         optimizer.clip_norm or not optimizer.is_elementwise

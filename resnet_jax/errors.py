@@ -1,7 +1,12 @@
 """Expected faults. Each carries a message for the user and decides the exit status."""
 
+import contextlib
+import inspect
 import re
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _NO_MEMORY = re.compile(
     r"out.?of.?memory|^MemoryError|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED"
@@ -53,3 +58,19 @@ def refuse_newer(source: Path | str, version: int, newest: int) -> None:
 def summarise(error: Exception) -> str:
     """A fault that was not expected, on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+@contextlib.contextmanager
+def blaming(part: str, code: Any) -> Iterator[None]:
+    """Around a first call of a user's `code`: its fault becomes an `InputError` with its line."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        function = code.__call__ if isinstance(code, type) else code
+        file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == file]
+        where = f" at {file}, line {lines[-1]}" if lines else ""
+        raise InputError(f"{part} fails{where}: {type(error).__name__}: {error}") from error

@@ -45,7 +45,7 @@ NETWORKS: dict[str, Network] = {
     "vgg16": Network(224, 32, batch_norm=False, dropout=0.5, first_stride=2),
     "alexnet": Network(224, 63, batch_norm=False, dropout=0.5),
     "ssd300": Network(300, 300, batch_norm=False, classes=91, detects=True, first_stride=2),
-    CUSTOM: Network(224, 8, batch_norm=True),
+    CUSTOM: Network(224, 8, batch_norm=True),  # or anything else that depends on the batch
 }
 """The networks for images."""
 

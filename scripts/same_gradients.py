@@ -19,13 +19,13 @@ from resnet_jax import cli
 from resnet_jax.baselines.workload import Workload, classes_of
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.gpu import allocator, devices
+from resnet_jax.gpu import allocator
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.models.initializers import without_residuals
 from resnet_jax.networks import is_resnet
 from resnet_jax.timing import Method
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.optimizer import Schedule, build_optimizer
+from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
 
 Gradient = dict[str, np.ndarray]
 
@@ -50,21 +50,18 @@ def gradient(config: Config) -> tuple[Gradient, str]:
         state = state._replace(params=quiet)
     images, *targets = Workload(config, step.num_classes, Method()).synthetic_batch()
     corners = np.arange(images.shape[1]) // _PATCH
-    window = [
-        np.stack([x] * step.plan.window) for x in (images[:, corners][:, :, corners], *targets)
-    ]
+    batch = step.repeated((images[:, corners][:, :, corners], *targets))
 
-    compiled = step.compile(loaded := step.load(state))
-    compiled.show(*devices.put(window, step.window_sharding))
-    after = compiled(loaded, devices.put(Schedule.constant(0), step.replicated))
-    momentum = jax.tree.leaves(jax.device_get(step.trees(after).opt_state))
+    sharded = step.shard(state)
+    after = step.compile(sharded)(sharded, step.constant_rate(0), batch)
+    momentum = jax.tree.leaves(jax.device_get(step.unshard(after).opt_state))
     no_gradient = jax.tree.map(np.zeros_like, state.params)
-    optimizer = build_optimizer(config.optimizer)
-    decay, _ = jax.jit(optimizer.update)(no_gradient, state.opt_state, state.params)
+    optimizer = build_optimizer(config, Hyperparameters.of(config, 1))
+    decay = jax.jit(optimizer.update)(no_gradient, state.opt_state, state.params)[1][1].trace
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): total - np.asarray(part)
         for (path, part), total in zip(jax.tree.leaves_with_path(decay), momentum, strict=True)
-    }, f"{step.plan.name}, {config.precision}, {compiled.fit}"
+    }, f"{step.plan.name}, {config.precision}, {step.memory}"
 
 
 def gradient_alone(name: str, config: Config) -> Gradient:

@@ -16,12 +16,13 @@ from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.training import resume
-from resnet_jax.training import train as run
 from resnet_jax.training.data import find_dataset
 from resnet_jax.training.display import Display
-from resnet_jax.training.loop import Loop
+from resnet_jax.training.loop import fit
 from resnet_jax.training.record import RunRecord
+from resnet_jax.training.run import Run
 from resnet_jax.training.state import TrainState
+from resnet_jax.training.train import prepare
 from resnet_jax.training.workfolder import WorkFolder
 
 
@@ -49,15 +50,14 @@ class EverySecondEpoch(WorkFolder):
 def measure(config: Config, workdir: Path) -> None:
     stop, dataset = PreemptionHandler(), find_dataset(config)
     alone = Cluster(stop, config.cluster.timeout_seconds)
-    step, loader = run.prepare(config, dataset, alone)
-    record = resume.new_record(step, dataset, alone.size)
+    step, loader = prepare(config, dataset, alone)
+    record = resume.new_record(config, step, dataset, alone.size)
     with loader, EverySecondEpoch(workdir, config, stop) as folder:
         folder.begin(record)
-        record = Loop(step, loader, Display(), folder, alone, stop).run(
-            step.initial_state(), record
-        )
+        run = Run(config, loader, step.initial_state(), record, alone, folder, Display())
+        fit(step, run, stop)
     seconds = [
-        loader.steps_per_epoch * config.batch_size / r.images_per_sec for r in record.history
+        loader.steps_per_epoch * config.batch_size / r.images_per_sec for r in run.record.history
     ]
     saving, plain = seconds[1::2], seconds[2::2]
     for name, values in (("with a save", saving), ("without", plain)):

@@ -75,7 +75,7 @@ def test_weights_of_format_1_give_their_logits(tmp_path):
     assert trained.holdout == Holdout(0.1, "652010bbd6e31d46")
     images = 2 * np.sin(np.arange(2 * 16 * 16 * 3, dtype=np.float32)).reshape(2, 16, 16, 3)
     with jax.default_matmul_precision("highest"):
-        logits = jax.jit(trained.architecture.build(3).apply)(trained.variables, images)
+        logits = jax.jit(trained.architecture.model(3).apply)(trained.variables, images)
     expected = [[0.217981, -0.277764, -0.204614], [-0.411634, -0.078135, -0.003402]]
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 

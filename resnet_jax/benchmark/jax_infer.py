@@ -25,10 +25,10 @@ from resnet_jax.gpu.waiting import waiter
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.table import load_table
 from resnet_jax.models.folded_layers import FastFoldedLayers, FoldedLayers, ProductLayers
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
-from resnet_jax.models.initializers import Variables, variable_shapes
+from resnet_jax.models.initializers import Variables
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model
+from resnet_jax.models.registry import build_model, variable_shapes
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.records import Machine
 from resnet_jax.training.objective import normalize_images
 

@@ -3,7 +3,6 @@
 import time
 
 import jax
-import numpy as np
 
 from resnet_jax.baselines.workload import RATE, Workload
 from resnet_jax.gpu import allocator, devices
@@ -14,7 +13,6 @@ from resnet_jax.gpu.sensors import PowerMeter
 from resnet_jax.records import Machine
 from resnet_jax.timing import Measurement, time_steps
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.optimizer import Schedule
 
 
 def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machine]:
@@ -23,20 +21,18 @@ def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machi
     enable_compile_cache()
     step = TrainStep(config, workload.num_classes, mesh)
     with devices.memory_advice(config):
-        state = step.load(step.initial_state())
-        schedule = devices.put(Schedule.constant(RATE), step.replicated)
+        state, hyper = step.shard(step.initial_state()), step.constant_rate(RATE)
         start, stop = devices.own_rows(mesh, config.batch_size)
-        window = [np.stack([x] * step.plan.window) for x in workload.synthetic_batch(stop - start)]
+        rows = workload.synthetic_batch(stop - start)
 
         began = time.perf_counter()
-        compiled = step.compile(state)
-        compiled.show(*devices.put(window, step.window_sharding))
-        state = jax.block_until_ready(compiled(state, schedule))
+        train_step, batch = step.compile(state), step.repeated(rows)
+        state = jax.block_until_ready(train_step(state, hyper, batch))
         compile_seconds = time.perf_counter() - began
 
         def run() -> None:
             nonlocal state
-            state = compiled(state, schedule)
+            state = train_step(state, hyper, batch)
 
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         cards = [open_sensors(device).readers for device in mesh.local_devices]
@@ -44,6 +40,7 @@ def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machi
             timing = time_steps(
                 run, lambda: jax.block_until_ready(state), workload.method, on_cpu=on_cpu
             )
+    assert step.memory
     measurement = Measurement.of(
         implementation,
         timing,
@@ -55,9 +52,9 @@ def measure(implementation: str, workload: Workload) -> tuple[Measurement, Machi
         watts=power.watts,
         details={
             "kernels": str(step.plan),
-            "memory_plan": str(compiled.fit.plan),
-            "memory_needed_bytes": compiled.fit.needed_bytes,
-            "memory_limit_bytes": compiled.fit.limit_bytes,
+            "memory_plan": str(step.memory.plan),
+            "memory_needed_bytes": step.memory.needed_bytes,
+            "memory_limit_bytes": step.memory.limit_bytes,
             **({"left_to_xla": step.plan.hopper.left_to_xla()} if step.plan.hopper else {}),
             "effective_precision": devices.effective_precision(config.precision, mesh),
         },

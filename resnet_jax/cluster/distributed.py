@@ -75,16 +75,19 @@ class Cluster:
         return json.loads(self._store.blocking_key_value_get(key, _NO_TIMEOUT_MS))
 
     def share_arrays(self, tree: Any) -> Any:
-        """The leader's NumPy arrays of four-byte numbers, given others of the same shapes."""
+        """The leader's NumPy arrays, given others of the same shapes."""
         if self.size == 1:
             return tree
         leaves, structure = jax.tree.flatten(tree)
         # As integers: the broadcast is a sum, which would change a negative zero or a subnormal.
-        bits = np.concatenate([np.ravel(leaf).view(np.uint32) for leaf in leaves])
-        bits = multihost_utils.broadcast_one_to_all(bits)
-        pieces = np.split(bits, np.cumsum([leaf.size for leaf in leaves])[:-1])
+        bits = np.concatenate([np.ravel(leaf).view(np.uint8) for leaf in leaves])
+        words = np.pad(bits, (0, -len(bits) % 4)).view(np.uint32)
+        bits = multihost_utils.broadcast_one_to_all(words).view(np.uint8)
+        pieces = np.split(bits, np.cumsum([leaf.nbytes for leaf in leaves]))[:-1]
         pairs = zip(pieces, leaves, strict=True)
-        return jax.tree.unflatten(structure, [p.view(x.dtype).reshape(x.shape) for p, x in pairs])
+        return jax.tree.unflatten(
+            structure, [p.copy().view(x.dtype).reshape(x.shape) for p, x in pairs]
+        )
 
     def collect(self, value: Any) -> list[Any]:
         """Everyone's `value` by rank, for the leader. The others get nothing, and do not wait."""

@@ -1,4 +1,4 @@
-"""From encoded images to each class's log-probability, in batches."""
+"""From encoded images to logits, in batches."""
 
 import functools
 import itertools
@@ -20,6 +20,12 @@ _BATCH_PIXELS = {"cpu": 16 * 224**2, "gpu": 128 * 224**2}
 _LARGEST_BATCH = 1024
 
 
+def log_probabilities(trained: PretrainedModel, logits: np.ndarray) -> np.ndarray:
+    if trained.task == "multilabel":
+        return -np.logaddexp(0, -logits)
+    return logits - np.logaddexp.reduce(logits)
+
+
 def classify(trained: PretrainedModel, sources: Sources, batch_size: int | None) -> Iterator[Any]:
     """For each image in order: float32 `[classes]`, or the sentence that says why it is unreadable.
 
@@ -30,18 +36,16 @@ def classify(trained: PretrainedModel, sources: Sources, batch_size: int | None)
             "These weights were trained for regression, so their outputs are no classes. "
             "Give a classifier, or fine-tune them as one."
         )
-    normalise = jax.nn.log_sigmoid if trained.task == "multilabel" else jax.nn.log_softmax
     mesh, view = devices.data_mesh(1, 1), trained.preprocessing
     device = mesh.devices.flat[0]
     usual = _BATCH_PIXELS.get(device.platform, _BATCH_PIXELS["gpu"]) // view.size**2
     rows = batch_size or min(max(usual, 1), _LARGEST_BATCH)
     rows = min(rows, 1 << (len(sources) - 1).bit_length())  # few sizes, so the cache has them
-    model = trained.architecture.build(len(trained.classes))
+    model = trained.model()
     mean, std = (255 * np.array(values, np.float32) for values in (view.mean, view.std))
 
-    def log_probabilities(variables: Any, images: Array) -> Array:
-        logits: Any = model.apply(variables, (images - mean) / std)
-        return normalise(logits)
+    def logits(variables: Any, images: Array) -> Any:
+        return model.apply(variables, (images - mean) / std)
 
     enable_compile_cache()
     batch = np.zeros((rows, view.size, view.size, 3), np.uint8)
@@ -50,7 +54,7 @@ def classify(trained: PretrainedModel, sources: Sources, batch_size: int | None)
     try:
         variables = jax.device_put(trained.variables, device)
         with jax.default_matmul_precision("highest"):
-            lowered = jax.jit(log_probabilities).lower(variables, batch)
+            lowered = jax.jit(logits).lower(variables, batch)
         program = compile_program(lowered, mesh, library_matmuls=True)
         images = in_order(crop, sources)
         while items := list(itertools.islice(images, rows)):

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from input_pipeline.errors import DataError
 from resnet_jax import cli
+from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.inference.page import evaluation_document
+from resnet_jax.recipes import load_recipe
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
 from resnet_jax.text import printable
@@ -73,6 +75,11 @@ def _add(
     parser.add_argument(
         "weights", metavar="WEIGHTS", help="a work folder, a safetensors file, or hf:NAME"
     )
+    parser.add_argument(
+        "--config",
+        metavar="RECIPE",
+        help="for weights of a recipe's own model",
+    )
     parser.add_argument("--member", type=int, metavar="N", help=f"of a sweep (default: {member})")
     parser.add_argument(
         "--latest", action="store_true", help="a run's latest checkpoint (default: its best)"
@@ -90,6 +97,10 @@ def _looks_like_weights(text: str) -> bool:
     return is_run or text.startswith("hf:") or text.endswith(".safetensors")
 
 
+def _recipe(name: str | None) -> Config:
+    return load_recipe(name) if name else Config()
+
+
 def _load(args: argparse.Namespace) -> "PretrainedModel":
     from resnet_jax.sweep import records, results
     from resnet_jax.training.trained import load_pretrained
@@ -101,7 +112,7 @@ def _load(args: argparse.Namespace) -> "PretrainedModel":
         log.info(f"Using member {number}.")
     elif args.member is not None:
         raise InputError(f"--member is for a sweep's folder, which {source} is not.")
-    return load_pretrained(source, latest=args.latest)
+    return load_pretrained(source, latest=args.latest, build=_recipe(args.config).model.build)
 
 
 def _find_images(args: argparse.Namespace, load: Callable[[], "PretrainedModel"]) -> "Found":
@@ -139,7 +150,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
     except DataError as error:
         raise InputError(str(error)) from None
     with cli.progress("Scoring", len(split)) as advance:
-        record = evaluate(trained, split, what, args.batch_size, advance)
+        record = evaluate(trained, split, what, args.batch_size, advance, _recipe(args.config).loss)
     for reason in record.unreadable:
         log.warning(reason)
     cli.publish(evaluation_document(record, args.weights), args)
@@ -180,7 +191,7 @@ def export_path(args: argparse.Namespace) -> Path:
     """The file to write, if it may be written."""
     out = Path(os.path.expanduser(args.out))
     if out.suffix != ".safetensors" or out.is_dir():
-        order = " The weights to read come first." * _looks_like_weights(str(out))
+        order = " The weights to read come first." if _looks_like_weights(str(out)) else ""
         raise InputError(f"The name of the file to write must end in .safetensors: {out}.{order}")
     source = cli.user_path(args.weights)
     guard = Guard(args.overwrite, paths.files_of_weights(source), paths.saves_in(source))

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 
 from input_pipeline.index import Split
 from resnet_jax.errors import RunError
-from resnet_jax.inference.classifier import classify
+from resnet_jax.inference.classifier import classify, log_probabilities
 from resnet_jax.weights.pretrained import Preprocessing, PretrainedModel
 
 FORMAT_VERSION = 1
@@ -57,7 +59,10 @@ def evaluate(
     what: str,
     batch_size: int | None,
     advance: Callable[[], None],
+    loss_of: Callable[[Any, Any], Any] | None = None,
 ) -> Evaluation:
+    """The loss is the cross-entropy, unless `loss_of` is a recipe's own."""
+    own_loss = loss_of and jax.jit(loss_of)
     pairs: Counter[tuple[int, int]] = Counter()
     unreadable, loss, top5 = [], 0.0, 0
     answers = classify(trained, split, batch_size)
@@ -69,7 +74,12 @@ def evaluate(
         likeliest = np.argsort(-answer, kind="stable")[:5].tolist()
         pairs[label, likeliest[0]] += 1
         top5 += label in likeliest
-        loss -= float(answer[label])
+        if own_loss:
+            loss += float(
+                own_loss(answer[None], np.eye(1, len(answer), label, dtype=np.float32))[0]
+            )
+        else:
+            loss -= float(log_probabilities(trained, answer)[label])
     if not (images := pairs.total()):
         raise RunError(f"None of the {len(split):,} images can be read. {unreadable[0]}")
 

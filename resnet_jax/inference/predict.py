@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from input_pipeline.loose import LooseFiles
-from resnet_jax.inference.classifier import classify
+from resnet_jax.inference.classifier import classify, log_probabilities
 from resnet_jax.weights.pretrained import PretrainedModel
 
 
@@ -39,11 +39,12 @@ def predict(
         if isinstance(answer, str):
             yield Unreadable(file, answer)
             continue
+        probabilities = np.exp(log_probabilities(trained, answer))
         guesses = [
             Guess(
                 index,
                 trained.class_names[index],
-                float(np.exp(answer[index])),
+                float(probabilities[index]),
                 trained.classes[index],
             )
             for index in np.argsort(-answer, kind="stable")[:top].tolist()

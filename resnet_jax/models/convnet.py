@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from resnet_jax.kernels.norm import widen
-from resnet_jax.models.fused_resnet import Layers
+from resnet_jax.models.fast_layers import Layers
 from resnet_jax.models.pieces import Branches, Chain, Conv, count_convs
 from resnet_jax.models.remat import Remat
 
@@ -83,14 +83,14 @@ class Classifier(nn.Module):
     width: int = TRUE_WIDTH
     dropout: float = 0.0
     dtype: Any = jnp.float32
-    recompute: Remat = Remat()
+    remat: Remat = Remat()
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> Array:
         x = images.astype(self.dtype)
         for index, chain in enumerate(self.blocks):
             block = Block(self.layers, chain, self.width, self.epsilon, name=f"block{index + 1}")
-            x = self.recompute.run(index, block, x)
+            x = self.remat.run(index, block, x)
         # Channels first, so that the first dense layer has PyTorch's weights in PyTorch's order.
         x = _average_to(x, self.grid).transpose(0, 3, 1, 2).reshape(len(x), -1)
         for index, features in enumerate(self.hidden):

@@ -1,6 +1,7 @@
 """The memory and arithmetic that a network needs by its definition, however it is computed."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,9 @@ import numpy as np
 
 from resnet_jax.config import Config
 from resnet_jax.gpu.devices import PRECISIONS
-from resnet_jax.models.initializers import variable_shapes
-from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model
+from resnet_jax.models.registry import inference_model, variable_shapes
 
-_PRODUCTS = ("conv_general_dilated", "dot_general")
+_MATMULS = ("conv_general_dilated", "dot_general")
 _POOLS = ("reduce_window_max", "reduce_window_sum")
 
 
@@ -35,14 +34,14 @@ class ModelCost:
 
 def model_cost(config: Config, num_classes: int) -> ModelCost:
     """From shapes alone: nothing is compiled or allocated."""
-    model = build_model(config, num_classes, ReferenceLayers(np.float32, train=False))
+    model = inference_model(config, num_classes)
     size, shapes = config.train_size, variable_shapes(model)
     image = jax.ShapeDtypeStruct((1, size, size, 3), np.float32)
-    equations = jax.make_jaxpr(model.apply)(shapes, image).eqns
-    forward = [_flops(e) for e in equations if e.primitive.name in _PRODUCTS]
-    outputs = [e.outvars[0].aval for e in equations if e.primitive.name in _PRODUCTS + _POOLS]
+    equations = list(_equations(jax.make_jaxpr(model.apply)(shapes, image)))
+    forward = [_flops(e) for e in equations if e.primitive.name in _MATMULS] or [0.0]
+    outputs = [e.outvars[0].aval for e in equations if e.primitive.name in _MATMULS + _POOLS]
     # A pool of one channel only counts the pixels under an average's window.
-    features = sum(output.size for output in outputs if output.shape[-1] > 1)
+    features = sum(output.size for output in outputs if output.shape[-1:] > (1,))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
     return ModelCost(
         image_size=size,
@@ -58,7 +57,16 @@ def train_flops_per_image(config: Config, num_classes: int) -> float:
     return model_cost(config, num_classes).train_flops
 
 
-def _flops(product: Any) -> float:
-    """Flax keeps a kernel's output features last."""
-    kernel, output = product.invars[1].aval.shape, product.outvars[0].aval.shape
-    return 2.0 * math.prod(output) * math.prod(kernel[:-1])
+def _equations(program: Any) -> Iterator[Any]:
+    """Those of the functions that it calls too, and of a scan's body as often as that runs."""
+    for equation in getattr(program, "jaxpr", program).eqns:
+        yield equation
+        if inner := equation.params.get("jaxpr") or equation.params.get("call_jaxpr"):
+            for _ in range(equation.params.get("length", 1)):
+                yield from _equations(inner)
+
+
+def _flops(matmul: Any) -> float:
+    kernel, numbers = matmul.invars[1].aval.shape, matmul.params["dimension_numbers"]
+    summed = numbers[0][1] if matmul.primitive.name == "dot_general" else numbers.rhs_spec[1:]
+    return 2.0 * matmul.outvars[0].aval.size * math.prod(kernel[axis] for axis in summed)

@@ -1,4 +1,4 @@
-"""The pieces of `layers.py` in training mode, computed with the fast operations."""
+"""The pieces of every network in training mode, computed with the fast operations."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from resnet_jax.kernels.fold import Branch, fold
 from resnet_jax.kernels.max_pool import Window, max_pool
 from resnet_jax.kernels.norm import Moments, batch_norm, batch_norm_relu, relu, widen
 from resnet_jax.kernels.pool import norm_relu_max_pool, norm_relu_pool
-from resnet_jax.models.layers import needs_projection, unbiased
+from resnet_jax.models.layers import ReferenceLayers, needs_projection, unbiased
 from resnet_jax.models.pieces import Conv
 
 
@@ -149,6 +149,9 @@ class FastLayers:
         for norm, batch in zip(norms, moments, strict=True):
             norm.record(batch, y.shape)
         return y
+
+
+Layers = ReferenceLayers | FastLayers
 
 
 def _relu_if(wanted: bool, x: Array) -> Array:

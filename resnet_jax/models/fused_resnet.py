@@ -1,4 +1,7 @@
-"""ResNet v1.5 (the stride is on the 3x3 convolution), layer for layer as in torchvision."""
+"""`resnet.py`'s network and variables, in three pieces that a set of layers may fuse.
+
+The pieces are `stem`, `conv_norm_relu` and `block_end`.
+"""
 
 from typing import Any
 
@@ -7,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from resnet_jax.kernels.norm import widen
+from resnet_jax.models import resnet
 from resnet_jax.models.fast_layers import FastLayers
+from resnet_jax.models.folded_layers import FoldedLayers
 from resnet_jax.models.hopper_layers import HopperLayers, OpenBlock
-from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.remat import Remat
 
-Layers = ReferenceLayers | FastLayers
+Layers = FastLayers | FoldedLayers
 
 
 class _Block(nn.Module):
@@ -41,15 +45,6 @@ class Bottleneck(_Block):
         return self.layers.block_end(y, x, "3", 4 * self.width, size=1, skip_stride=self.stride)
 
 
-ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
-    "resnet18": (BasicBlock, (2, 2, 2, 2)),
-    "resnet34": (BasicBlock, (3, 4, 6, 3)),
-    "resnet50": (Bottleneck, (3, 4, 6, 3)),
-    "resnet101": (Bottleneck, (3, 4, 23, 3)),
-    "resnet152": (Bottleneck, (3, 8, 36, 3)),
-}
-
-
 class Stem(nn.Module):
     layers: Layers
     width: int
@@ -68,43 +63,42 @@ class Stage(nn.Module):
     depth: int
     width: int
     stride: int
-    recompute: Remat = Remat()
+    remat: Remat = Remat()
     blocks_before: int = 0
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for index in range(self.depth):
             stride, number = self.stride if index == 0 else 1, self.blocks_before + index
-            before_recomputed = number + 1 < self.recompute.blocks
+            before_recomputed = number + 1 < self.remat.blocks
             block = self.block(
                 self.layers, self.width, stride, before_recomputed, name=f"block{index + 1}"
             )
-            x = self.recompute.run(number, block, x)
+            x = self.remat.run(number, block, x)
         return x
 
 
-class ResNet(nn.Module):
+class FusedResNet(nn.Module):
     """Normalised images `[batch, height, width, 3]` to float32 logits `[batch, classes]`."""
 
     layers: Layers
-    block: type[BasicBlock | Bottleneck]
+    block: type[resnet.BasicBlock | resnet.Bottleneck]
     depths: tuple[int, ...]
     num_classes: int
     width: int = 64
     small_stem: bool = False
     dtype: Any = jnp.float32
-    recompute: Remat = Remat()
+    remat: Remat = Remat()
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         stem = Stem(self.layers, self.width, self.small_stem, name="stem")
-        x = self.recompute.run(0, stem, images.astype(self.dtype))
+        x = self.remat.run(0, stem, images.astype(self.dtype))
+        block = Bottleneck if self.block is resnet.Bottleneck else BasicBlock
         for index, depth in enumerate(self.depths):
             width, stride = self.width * 2**index, 2 if index else 1
             before, name = 1 + sum(self.depths[:index]), f"stage{index + 1}"
-            x = Stage(
-                self.layers, self.block, depth, width, stride, self.recompute, before, name=name
-            )(x)
+            x = Stage(self.layers, block, depth, width, stride, self.remat, before, name=name)(x)
         if isinstance(self.layers, HopperLayers) and isinstance(x, OpenBlock):
             x = self.layers.close(x).wide
         head = nn.Dense(self.num_classes, dtype=self.dtype, name="head")

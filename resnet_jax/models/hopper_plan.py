@@ -17,9 +17,7 @@ from resnet_jax.kernels.hopper.table import VARIABLE, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, refusal
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
-from resnet_jax.models.initializers import variable_shapes
-from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model
+from resnet_jax.models.registry import build_model, inference_model, variable_shapes
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def list_passes(config: Config, batch: int) -> tuple[Shape, ...]:
     met: dict[Shape, None] = {}
     layers = HopperLayers(lambda rows, channels: True, run=Runner(met.setdefault, 1))
     model = build_model(config, 2, layers)
-    variables = variable_shapes(build_model(config, 2, ReferenceLayers(np.float32, train=False)))
+    variables = variable_shapes(inference_model(config, 2))
 
     def total(params: Any, stats: Any, images: Any) -> Any:
         logits, _ = model.apply({"params": params, "batch_stats": stats}, images, mutable=True)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 
@@ -11,13 +10,6 @@ from resnet_jax.models.ssd import FIRST_GAIN
 from resnet_jax.networks import is_resnet
 
 Variables = dict[str, Any]
-
-
-def variable_shapes(model: nn.Module) -> Variables:
-    """The shapes of `params` and `batch_stats`, which no image size or kernel choice affects."""
-    images = jax.ShapeDtypeStruct((1, 300, 300, 3), np.float32)  # every network takes this size
-    shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x), images)
-    return {"params": shapes["params"], "batch_stats": shapes.get("batch_stats", {})}
 
 
 def init_variables(shapes: Variables, seed: int, network: str = "resnet50") -> Variables:

@@ -12,10 +12,11 @@ from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
 from resnet_jax.kernels.hopper.table import Work, load_table
 from resnet_jax.kernels.hopper.tiles import refusal
-from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck, Layers
+from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
 from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.networks import NETWORKS
 
 # The fold saves about seven passes over the wide tensor and adds a dozen small kernels. On an H200
 # it costs 30% at 0.5 million narrow elements and pays at 13 million; the line between is estimated.
@@ -31,9 +32,6 @@ _WINDOW_BYTES = 2**24
 # much in the first stage is 0.1 s of an H200, and a few seconds of a card that is ten years old.
 _QUEUED_ELEMENTS = 250_000_000
 _QUEUED_WINDOWS = 4
-# The other networks' "first stage" is the image at this stride. Estimated from their arithmetic
-# for each kernel launch, against a ResNet's.
-_FIRST_STRIDE = {"inception3": 8, "inception4": 8, "vgg16": 2, "alexnet": 4, "ssd300": 2}
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +48,11 @@ class KernelPlan:
     launch_bound: bool
     window: int
     """How many steps' batches go to the device at once."""
-    lead: int
+    steps_in_flight: int
     """How many windows the host may run ahead of the device."""
+    flat: bool
+    """Whether the state is in flat buffers, which only an elementwise optimizer cannot notice."""
     hopper: HopperPlan | None = None
-
-    @property
-    def flat(self) -> bool:
-        return self.name != "reference"
 
     def layers(self, dtype: Any, axis: str | None = None) -> Layers:
         if self.name == "reference":
@@ -65,12 +61,28 @@ class KernelPlan:
         return build(lambda rows, channels: (rows, channels) in self.folded_shapes, axis)
 
     def __str__(self) -> str:
-        details = ["stock Flax layers"]
-        if self.name != "reference":
-            fold = f"fold in {self.folded_blocks} of {self.blocks} blocks"
-            details = [fold if self.blocks else "merged convolutions and pools", "flat buffers"]
-            details += [str(self.hopper)] if self.hopper else []
-        return f"{self.name} ({', '.join(details + ['one CUDA graph'] * self.launch_bound)})"
+        """As runs and records keep it."""
+        if self.name == "reference":
+            details = ["stock Flax layers"]
+        elif self.blocks:
+            details = [f"fold in {self.folded_blocks} of {self.blocks} blocks"]
+        else:
+            details = ["merged convolutions and pools"]
+        extras = {
+            "flat buffers": self.flat,
+            str(self.hopper): self.hopper,
+            "one CUDA graph": self.launch_bound,
+        }
+        return f"{self.name} ({', '.join(details + [text for text in extras if extras[text]])})"
+
+    def in_words(self) -> str:
+        """For someone who has read no docs."""
+        text = {
+            "reference": "stock Flax layers, compiled by XLA",
+            "xla": "fused layers, compiled by XLA",
+            "hopper": "fused layers, with our own kernels for this card",
+        }[self.name]
+        return f"{text}; each step is one CUDA graph" if self.launch_bound else text
 
 
 def plan_kernels(
@@ -84,6 +96,8 @@ def plan_kernels(
     batch = config.batch_size // (devices * config.optimizer.accumulate)
     shapes, work = _stage_shapes(config, batch), work_of(config, platform, devices)
     choice, launch_bound, hopper = config.model.kernels, work.small, None
+    if config.model.build and choice in ("auto", "xla"):
+        choice = "reference"
     if config.model.freeze_backbone:  # the fast paths are all for norms that train
         choice = "reference"
     if choice == "hopper" and (reason := _why_not_hopper(config, card)):
@@ -107,9 +121,10 @@ def plan_kernels(
         blocks=sum(depths),
         launch_bound=launch_bound,
         window=max(1, min(_WINDOW_STEPS, _WINDOW_BYTES // batch_bytes)) if launch_bound else 1,
-        lead=0
+        steps_in_flight=0
         if platform == "cpu"
         else min(_QUEUED_WINDOWS, 1 + _QUEUED_ELEMENTS // work.elements),
+        flat=choice != "reference" and config.optimizer.is_elementwise,
         hopper=hopper,
     )
 
@@ -160,6 +175,7 @@ def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:
 
 def _stage_shapes(config: Config, batch: int) -> list[tuple[int, int]]:
     """The rows and channels after each stage's 3x3 convolutions, on one device."""
-    stem_stride = _FIRST_STRIDE.get(config.model.name, 1 if config.model.stem == "small" else 4)
+    is_small = config.model.name in ARCHITECTURES and config.model.stem == "small"
+    stem_stride = 1 if is_small else NETWORKS[config.model.name].first_stride
     sides = [math.ceil(config.train_size / (stem_stride << stage)) for stage in range(4)]
     return [(batch * side**2, config.model.width << stage) for stage, side in enumerate(sides)]

@@ -1,16 +1,29 @@
-"""From a config to a network."""
+"""From a config to a network: one of ours, in the given layers, or the user's own."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
 
 from resnet_jax.config import Config
 from resnet_jax.gpu.devices import PRECISIONS
+from resnet_jax.models import initializers
 from resnet_jax.models.classic import VGG16, AlexNet
 from resnet_jax.models.convnet import Classifier
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Layers, ResNet
+from resnet_jax.models.custom import CustomModel
+from resnet_jax.models.fast_layers import Layers
+from resnet_jax.models.fused_resnet import FusedResNet
 from resnet_jax.models.inception import Inception3, Inception4
+from resnet_jax.models.initializers import Variables
+from resnet_jax.models.layers import MomentsNorm, ReferenceLayers
 from resnet_jax.models.remat import Remat
+from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, ResNet, Stem
 from resnet_jax.models.ssd import SSD300
-from resnet_jax.networks import NETWORKS
-
-Model = ResNet | Classifier | SSD300
+from resnet_jax.networks import CUSTOM, NETWORKS
 
 _CLASSIFIERS: dict[str, type[Classifier]] = {
     "inception3": Inception3,
@@ -20,23 +33,78 @@ _CLASSIFIERS: dict[str, type[Classifier]] = {
 }
 
 
-def build_model(
-    config: Config, num_classes: int, layers: Layers, recompute: Remat | None = None
-) -> Model:
+@dataclasses.dataclass(frozen=True)
+class PlainResNet:
+    """`resnet.ResNet`, behind the calls that the trainer makes of the other networks."""
+
+    module: ResNet
+    train: bool
+    remat: Remat
+
+    def init(self, key: Array, images: Array) -> Any:
+        return self.module.init(key, images, train=False)
+
+    def apply(self, variables: Any, images: Array, mutable: Any = False) -> Any:
+        blocks = iter(range(self.remat.blocks))
+
+        def recompute(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            block = context.module
+            is_block = isinstance(block, Stem | BasicBlock | Bottleneck) and block.path
+            if is_block and context.method_name == "__call__" and (n := next(blocks, -1)) >= 0:
+                return self.remat.run(n, block, *args)
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(recompute):
+            return self.module.apply(variables, images, train=self.train, mutable=mutable)
+
+
+Model = PlainResNet | FusedResNet | Classifier | SSD300 | CustomModel
+
+
+def build_model(config: Config, num_classes: int, layers: Layers, remat: Remat = Remat()) -> Model:
     name, width, dtype = config.model.name, config.model.width, PRECISIONS[config.precision].dtype
-    recompute = recompute or Remat()
-    if name in ARCHITECTURES:
-        small_stem = config.model.stem == "small"
-        block, depths = ARCHITECTURES[name]
-        return ResNet(layers, block, depths, num_classes, width, small_stem, dtype, recompute)
     if name in _CLASSIFIERS:
-        dropout = NETWORKS[name].dropout
-        return _CLASSIFIERS[name](layers, num_classes, width, dropout, dtype, recompute)
-    return SSD300(layers, num_classes, width, dtype, recompute)
+        return _CLASSIFIERS[name](layers, num_classes, width, NETWORKS[name].dropout, dtype, remat)
+    if build := config.model.build:
+        assert isinstance(layers, ReferenceLayers)
+        rest = {"image_size": config.train_size, "train": layers.train, "remat": bool(remat.blocks)}
+        return CustomModel.build(build, num_classes, layers.dtype, **rest)
+    if name not in ARCHITECTURES:
+        return SSD300(layers, num_classes, width, dtype, remat)
+    shape = (*ARCHITECTURES[name], num_classes, width, config.model.stem == "small")
+    if type(layers) is ReferenceLayers:
+        norm = partial(MomentsNorm, axis_name=layers.axis)
+        return PlainResNet(ResNet(*shape, layers.dtype, norm), layers.train, remat)
+    fused: Any = layers
+    return FusedResNet(fused, *shape, dtype, remat)
+
+
+def inference_model(config: Config, num_classes: int, dtype: Any = np.float32) -> Model:
+    """In stock layers, whichever kernels trained it."""
+    return build_model(config, num_classes, ReferenceLayers(dtype, train=False))
+
+
+def variable_shapes(model: Model) -> Variables:
+    """Of `params` and `batch_stats`. No choice of kernels affects them."""
+    if isinstance(model, CustomModel):
+        return jax.eval_shape(model.init, jax.random.key(0))
+    images = jax.ShapeDtypeStruct((1, 300, 300, 3), np.float32)  # all of ours take this size
+    shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x), images)
+    return {"params": shapes["params"], "batch_stats": shapes.get("batch_stats", {})}
+
+
+def initial_variables(config: Config, num_classes: int, shapes: Variables) -> Variables:
+    """As NumPy trees, from the config's seed."""
+    if isinstance(model := inference_model(config, num_classes), CustomModel):
+        return jax.device_get(jax.jit(model.init)(jax.random.key(config.seed)))
+    variables = initializers.init_variables(shapes, config.seed, config.model.name)
+    if config.model.zero_init_residual:
+        variables["params"] = initializers.without_residuals(variables["params"])
+    return variables
 
 
 def count_blocks(name: str) -> int:
-    """Those that `Remat` counts, of which a ResNet's stem is the first."""
+    """Those that `Remat` counts, of which a ResNet's stem is the first. A user's go all at once."""
     if name in ARCHITECTURES:
         return 1 + sum(ARCHITECTURES[name][1])
-    return len(_CLASSIFIERS.get(name, SSD300).blocks)
+    return 1 if name == CUSTOM else len(_CLASSIFIERS.get(name, SSD300).blocks)

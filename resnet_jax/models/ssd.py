@@ -13,7 +13,7 @@ from resnet_jax.kernels.max_pool import Window
 from resnet_jax.kernels.norm import widen
 from resnet_jax.models.classic import HALVING, vgg_block
 from resnet_jax.models.convnet import TRUE_WIDTH, Block
-from resnet_jax.models.fused_resnet import Layers
+from resnet_jax.models.fast_layers import Layers
 from resnet_jax.models.pieces import Chain, Conv, same, valid
 from resnet_jax.models.remat import Remat
 
@@ -113,14 +113,14 @@ class SSD300(nn.Module):
     num_classes: int
     width: int = TRUE_WIDTH
     dtype: Any = jnp.float32
-    recompute: Remat = Remat()
+    remat: Remat = Remat()
 
     @nn.compact
     def __call__(self, images: Array) -> Detections:
         x, found = images.astype(self.dtype), list[Detections]()
         for index, chain in enumerate(self.blocks):
             block = Block(self.layers, chain, self.width, name=f"block{index + 1}")
-            x = self.recompute.run(index, block, x)
+            x = self.remat.run(index, block, x)
             if level := _LEVELS.get(index):
                 boxes, name = len(level.shapes()), f"head{len(found) + 1}"
                 found.append(_Head(self.layers, boxes, self.num_classes, not found, name=name)(x))

@@ -1,4 +1,4 @@
-"""Run the trainer's own loop: warm it up, time it, and only then trace it."""
+"""Run the trainer's own steps: warm them up, time them, and only then trace them."""
 
 import contextlib
 import dataclasses
@@ -21,12 +21,11 @@ from resnet_jax.gpu.sensors import Usage, mean_usage
 from resnet_jax.gpu.tracing import annotate
 from resnet_jax.models.cost import train_flops_per_image
 from resnet_jax.profiling import hlo
-from resnet_jax.training import train as run
+from resnet_jax.training.batches import TimeSpent, TrainBatches
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.data import find_dataset
-from resnet_jax.training.display import Display
-from resnet_jax.training.loop import Loop
-from resnet_jax.training.record import RunRecord
-from resnet_jax.training.workfolder import Keeper
+from resnet_jax.training.optimizer import Hyperparameters
+from resnet_jax.training.train import prepare, require_classifier
 
 WARM_SECONDS = 3.0
 """To use up the batches that were made while the step compiled."""
@@ -40,42 +39,42 @@ def capture(
     config: Config, folder: Path, steps: int, nsys_report: str | None = None, *, layers: bool = True
 ) -> None:
     """Leave a trace and its facts in `folder`. Given a report's name, `nsys` does the tracing."""
-    run.require_classifier(config)
-    alone = Cluster(stop := PreemptionHandler(), config.cluster.timeout_seconds)
+    require_classifier(config)
+    alone = Cluster(PreemptionHandler(), config.cluster.timeout_seconds)
     if alone.size > 1:
         raise InputError("profile runs as one task. For several, use train with trace.steps.")
-    dataset = find_dataset(config)
-    step, loader = run.prepare(config, dataset, alone)
-    record = RunRecord(public_settings(config), dataset.classes, len(dataset.train), str(step.plan))
-    loop = Loop(step, loader, Display(), Keeper(), alone, stop)
+    step, loader = prepare(config, find_dataset(config), alone)
     usage: list[Usage] = []
-    with devices.memory_advice(config), loader, loop.begun(step.initial_state(), record, 2**31 - 1):
+    with (
+        devices.memory_advice(config),
+        loader,
+        TrainBatches(loader.train_windows(0, 2**31 - 1, step.plan.window), step) as batches,
+    ):
+        loop = _Steps(step, batches, Hyperparameters.of(config, loader.steps_per_epoch))
         if not nsys_report:
             _start_the_profiler_once()
-        _run_for(loop, 1, 0)
-        _run_for(loop, step.plan.window, WARM_SECONDS)
-        waited = loop.starved_seconds
+        loop.run_for(1, 0)
+        loop.run_for(step.plan.window, WARM_SECONDS)
         with monitor(TIMED_SECONDS / 6, usage.append):
-            count, seconds = _run_for(loop, steps, TIMED_SECONDS)
-        waited = loop.starved_seconds - waited
+            count, timed = loop.run_for(steps, TIMED_SECONDS)
 
         folder.mkdir(parents=True, exist_ok=True)
         with tracing.nsys_range() if nsys_report else tracing.jax_trace(folder):
-            _, traced_seconds = _run_for(loop, steps, 0)
+            _, traced = loop.run_for(steps, 0)
         facts = ProfileMetadata(
             OURS,
             nsys_report or str(tracing.newest_trace(folder).relative_to(folder)),
             {
-                **record.settings,
-                "kernels": record.kernels,
+                **public_settings(config),
+                "kernels": str(step.plan),
                 "model.num_classes": step.num_classes,
                 "memory_plan": str(step.memory_plan),
-                "parts": step.parts,
+                "parts": step.microbatches,
             },
             machine=dataclasses.asdict(describe_machine(step.mesh)),
-            step_ms=1000 * seconds / count,
-            traced_step_ms=1000 * traced_seconds / steps,
-            waiting_share=waited / seconds,
+            step_ms=1000 * timed.training / count,
+            traced_step_ms=1000 * traced.training / steps,
+            waiting_share=timed.data_wait / timed.training,
             usage=mean_usage(usage[:-1] or usage),
             workers=loader.workers,
             effective_precision=devices.effective_precision(config.precision, step.mesh),
@@ -87,15 +86,33 @@ def capture(
     facts.save(folder)
 
 
-def _run_for(loop: Loop, steps: int, seconds: float) -> tuple[int, float]:
-    """At least so many steps and seconds, from an idle device to an idle device."""
-    start, count = time.perf_counter(), 0
-    with annotate("epoch"):
-        while count < steps or time.perf_counter() - start < seconds:
-            loop.advance()
-            count += 1
-        loop.drain()
-    return count, time.perf_counter() - start
+class _Steps:
+    """The inner lines of the trainer's loop, with no end to the epoch."""
+
+    def __init__(self, step: TrainStep, batches: TrainBatches, hyper: Hyperparameters) -> None:
+        self._step, self._batches, self._number = step, batches, 0
+        self._state, self._hyper = (
+            step.shard(step.initial_state()),
+            devices.put(hyper, step.replicated),
+        )
+        self._train_step = step.compile(self._state)
+
+    def run_for(self, steps: int, seconds: float) -> tuple[int, TimeSpent]:
+        """At least so many steps and seconds, from an idle device to an idle device."""
+        first, end = self._number, time.perf_counter() + seconds
+        with self._batches.epoch():
+            while self._number < first + steps or time.perf_counter() < end:
+                batch = self._batches.fetch(self._number, self._state)
+                with annotate("step", step=self._number):
+                    self._state = self._train_step(self._state, self._hyper, batch)
+                self._number += 1
+            self._batches.drain(self._state)
+        return self._number - first, self._batches.time_spent()
+
+    def without_graphs(self) -> str:
+        """Go on with a step whose kernels are launched one by one. Returns its HLO."""
+        self._train_step = self._step.compile_without_graphs(self._state)
+        return self._train_step.program.as_text() or ""
 
 
 def _start_the_profiler_once() -> None:
@@ -104,7 +121,7 @@ def _start_the_profiler_once() -> None:
         pass
 
 
-def _trace_layers(loop: Loop, path: Path) -> str:
+def _trace_layers(loop: _Steps, path: Path) -> str:
     """Returns the program that ran."""
     with contextlib.ExitStack() as stack:
         # Or the cache could return this program with the names that an earlier release gave it.
@@ -113,8 +130,8 @@ def _trace_layers(loop: Loop, path: Path) -> str:
         jax.config.update(name, True)
         program = loop.without_graphs()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        _run_for(loop, 2, 0)
+        loop.run_for(2, 0)
         with tracing.jax_trace(scratch):
-            _run_for(loop, LAYER_STEPS, 0)
+            loop.run_for(LAYER_STEPS, 0)
         path.write_bytes(tracing.newest_trace(scratch).read_bytes())
     return program

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.index import Dataset
-from resnet_jax.cluster import preemption as stop
+from resnet_jax.cluster import preemption
 from resnet_jax.config import Config
 from resnet_jax.storage import paths
 from resnet_jax.sweep import records, strategies
@@ -25,7 +25,6 @@ from resnet_jax.training.data import (
     require_class_count,
     require_whole_batch,
 )
-from resnet_jax.training.resume import begun_record
 from resnet_jax.training.selection import choose_images
 from resnet_jax.training.train import require_classifier
 
@@ -59,7 +58,8 @@ def with_their_weights_networks(
         begun = (
             source and not fresh and all(Checkpoints(folder).newest_first() for folder in folders)
         )
-        decided[source] = finetune.find_weights(group[0].config, folders[0] if begun else None)[0]
+        record = Checkpoints(folders[0]).newest_record() if begun else None
+        decided[source] = finetune.find_weights(group[0].config, record)[0]
     return [
         Member(m.number, finetune.adopt(m.config, decided[m.config.model.weights])) for m in members
     ]
@@ -86,7 +86,7 @@ def train_images(
     own: dict[Member, Found],
     workdir: Path,
     part: Path,
-    asked: stop.PreemptionHandler,
+    asked: preemption.PreemptionHandler,
     how: str,
     most: int | None,
 ) -> None:
@@ -121,7 +121,7 @@ def _choose(
     group: list[Member],
     classes: int,
     part: Path,
-    asked: stop.PreemptionHandler,
+    asked: preemption.PreemptionHandler,
     how: str,
     most: int | None,
 ) -> Trial:
@@ -146,7 +146,10 @@ def _choose(
 def _with_datasets(members: list[Member], workdir: Path | None) -> Iterator[tuple[Member, Dataset]]:
     """Each set is indexed once, and as any member in `workdir` that has begun on it read it."""
     folders = sorted(workdir.glob(f"{records.MEMBERS}/*")) if workdir else []
-    record_of, known = functools.cache(begun_record), dict[object, Dataset]()
+    record_of, known = (
+        functools.cache(lambda folder: Checkpoints(folder).newest_record()),
+        dict[object, Dataset](),
+    )
     for member in members:
         if (key := _reading(member.config)) not in known:
             begun = filter(None, map(record_of, folders))
@@ -165,4 +168,4 @@ def _reading(config: Config) -> tuple[object, ...]:
 def _train_share(members: list[Member], neighbours: int) -> None:
     workdir = Path(str(members[0].config.workdir)).parents[1]
     data = {m: choose_images(m.config, found) for m, found in _with_datasets(members, workdir)}
-    train_here(data, stop.current(), 1, neighbours)
+    train_here(data, preemption.current(), 1, neighbours)

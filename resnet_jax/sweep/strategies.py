@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
-import numpy as np
 
 from input_pipeline.resources import usable_cpus
 from resnet_jax.baselines.workload import RATE, Workload
@@ -18,12 +17,11 @@ from resnet_jax.cluster import child
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.gpu import allocator, devices
+from resnet_jax.gpu import allocator
 from resnet_jax.gpu.compiler import enable_compile_cache
-from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.records import Trial
 from resnet_jax.timing import WARMUP_STEPS, Method
-from resnet_jax.training.optimizer import Hyperparameters, Schedule, stack
+from resnet_jax.training.compile import TrainStep
 
 TRIAL_SECONDS = 3.0
 WORTHWHILE = 1.05
@@ -96,25 +94,15 @@ def _trial(
     """Images a second over a fixed time, which all processes begin together."""
     mesh = allocator.limited_mesh(config)
     enable_compile_cache()
-    step, on_cpu = SharedStep(config, classes, mesh), mesh.devices.flat[0].platform == "cpu"
-    step = step.vectorisable() if vectorised else step
-    state = step.load(step.initial_state())
-    numbers = Hyperparameters.of(config, 1)._replace(schedule=Schedule.constant(RATE))
-    batch = Workload(config, classes, Method()).synthetic_batch()
-    window = devices.put(
-        tuple(np.stack([x] * step.plan.window) for x in batch), step.window_sharding
-    )
-    if vectorised:
-        state, numbers = step.stack_states([state] * vectorised), stack([numbers] * vectorised)
-        window = step.stack_windows([window] * vectorised)
-    compiled = step.compile_vectorised(state) if vectorised else step.compile(state)
-    compiled.show(*window)
-    numbers = devices.put(numbers, step.replicated)
+    step = TrainStep(config, classes, mesh, shared=True, members=vectorised)
+    state, on_cpu = step.shard(*[step.initial_state()] * (vectorised or 1)), step.platform == "cpu"
+    batch = step.repeated(Workload(config, classes, Method()).synthetic_batch())
+    train_step, hyper = step.compile(state), step.constant_rate(RATE)
 
     def run(steps: int) -> int:
         nonlocal state
         for _ in range(steps):
-            state = compiled(state, numbers)
+            state = train_step(state, hyper, batch)
         jax.block_until_ready(state.step)
         return steps
 

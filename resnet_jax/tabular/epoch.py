@@ -28,10 +28,11 @@ from resnet_jax.tabular.mlp import (
     takes_our_kernel,
 )
 from resnet_jax.tabular.shuffle import shuffled
-from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, stack
+from resnet_jax.training.optimizer import Hyperparameters, check_optimizer
 from resnet_jax.training.sharding import Replicated
-from resnet_jax.training.state import Metrics, TrainState, zeros_of
+from resnet_jax.training.state import Metrics, TrainState, stack, state_initializer
 from resnet_jax.training.step import DeviceStep, LossOutput
+from resnet_jax.training.tasks import check_loss
 
 _VAL_BLOCK = 1024
 _STEPS_A_GRAPH = 4
@@ -61,7 +62,7 @@ class Report(NamedTuple):
 class _Given(NamedTuple):
     """What stays the same for one run. Rows are positions in the pool of all tables."""
 
-    numbers: Hyperparameters
+    hyper: Hyperparameters
     train: Any
     train_count: Any
     val: Any
@@ -75,19 +76,29 @@ class _Given(NamedTuple):
 
 @dataclass(frozen=True)
 class Regression:
-    """A `device_step.Task` on scaled rows, whose last column is the target."""
+    """A `step.Task` on scaled rows, whose last column is the target."""
 
     dtype: Any
     one_kernel: bool = False
+    own_loss: Any = None
 
-    def examples(self, step: Array, rows: Array) -> Array:
+    def examples(self, seed: Any, step: Array, rows: Array) -> Array:
         return rows
 
     def errors(self, params: Any, rows: Array) -> Array:
         return (apply_mlp(params, rows[:, :-1], self.dtype) - rows[:, -1]) ** 2
 
-    def outcome(self, variables: Any, examples: Array) -> LossOutput:
+    def loss(self, variables: Any, examples: Array) -> LossOutput:
+        """Under a user's loss, the squared error that is logged takes the accuracy's place."""
         params = variables["params"]
+        if self.own_loss:
+            found, wanted = (
+                apply_mlp(params, examples[:, :-1], self.dtype)[:, None],
+                examples[:, -1:],
+            )
+            return LossOutput(
+                self.own_loss(found, wanted).mean(), ((found - wanted) ** 2).mean(), {}
+            )
         if self.one_kernel:
             return LossOutput(squared_error_in_one_kernel(params, examples), jnp.zeros(()), {})
         return LossOutput(self.errors(params, examples).mean(), jnp.zeros(()), {})
@@ -109,10 +120,14 @@ class TableEpoch:
         params = self._first_params(runs[0])
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(params))
         shapes = {"params": params, "batch_stats": {}}
-        self._variables, self._by_layer = Replicated(shapes, flat=True), Replicated(shapes)
-        init = build_optimizer(self._config.optimizer).init
-        slots = jax.eval_shape(init, self._variables.params.pack(params))
-        self._no_slots = zeros_of(slots)
+        flat = self._config.optimizer.is_elementwise
+        self._variables, self._by_layer = Replicated(shapes, flat=flat), Replicated(shapes)
+        if self._config.loss:
+            check_loss(self._config, 1)
+        if self._config.optimizer.build:
+            check_optimizer(self._config, params)
+        self._initial = state_initializer(self._config)
+        self._first = self._variables.shard(self._initial(shapes))
         self._by_run = NamedSharding(mesh, PartitionSpec(DATA_AXIS))
 
         # Centred in float64, so that a column of large, close numbers keeps its digits.
@@ -124,6 +139,8 @@ class TableEpoch:
 
     def kernels(self, at_once: int) -> str:
         each, card = at_once // self.mesh.size, hopper_card(self.mesh.devices.flat[0])
+        if self._config.loss:
+            return "xla"
         return "hopper" if takes_our_kernel(self._config, self._inputs, each, card) else "xla"
 
     @property
@@ -136,17 +153,21 @@ class TableEpoch:
         return 4 * (12 * self.parameter_count + numbers + activations)
 
     def first_progress(self, run: Rows) -> Progress:
-        params = self._variables.params.pack(self._first_params(run))
-        return Progress(TrainState(params, self._variables.stats.pack({}), self._no_slots), params)
+        params = self._first_params(run)
+        if self._variables.flat and not self._config.optimizer.ema:  # its slots are all zeros
+            state = self._first._replace(params=self._variables.params.pack(params))
+        else:
+            state = self._variables.shard(self._initial({"params": params, "batch_stats": {}}))
+        return Progress(state, state.params)
 
     def trees(self, held: Progress) -> Progress:
         """One run's, with its weights by layer. `packed` gives the form that the step works on."""
         best = self._variables.params.unpack(held.best_params)
-        return held._replace(state=self._variables.trees(held.state), best_params=best)
+        return held._replace(state=self._variables.unshard(held.state), best_params=best)
 
     def packed(self, trees: Progress) -> Progress:
         best = self._variables.params.pack(trees.best_params)
-        return trees._replace(state=self._variables.held(trees.state), best_params=best)
+        return trees._replace(state=self._variables.shard(trees.state), best_params=best)
 
     def load(self, runs: Sequence[Rows], progress: Sequence[Progress]) -> tuple[Any, ...]:
         """The program's arguments. The number of runs must divide among the devices."""
@@ -186,7 +207,9 @@ class TableEpoch:
             )
 
     def _task(self, stacked: Progress) -> Regression:
-        return Regression(self._precision.dtype, self.kernels(len(stacked.epochs)) == "hopper")
+        return Regression(
+            self._precision.dtype, self.kernels(len(stacked.epochs)) == "hopper", self._config.loss
+        )
 
     def _first_params(self, run: Rows) -> Any:
         model = run.config.model
@@ -195,7 +218,7 @@ class TableEpoch:
     def _given(self, run: Rows) -> _Given:
         start, stopping = self._starts[id(run.table)], run.config.early_stopping
         return _Given(
-            Hyperparameters.of(run.config, run.steps),
+            Hyperparameters.of(run.config, run.steps, shared=True),
             np.resize(run.train + start, self._train_rows).astype(np.int32),
             np.int32(len(run.train)),
             np.resize(run.val + start, self._val_shape).astype(np.int32),
@@ -217,17 +240,20 @@ class TableEpoch:
             return ~run.diverged & (run.epochs < given.epochs) & (run.stale_epochs < given.patience)
 
         state = self._train(task, before, given, fetch)
+        validated = (state.ema or state.variables)["params"]
         with jax.named_scope("evaluation"):
-            params = self._variables.params.unpack(state.params)
+            params = self._variables.params.unpack(validated)
             errors = jax.lax.map(lambda rows: task.errors(params, fetch(rows)), given.val)
             real = jnp.arange(errors.size) < given.val_count
             val_loss = jnp.where(real, errors.ravel(), 0).sum() / given.val_count
-        train_loss = state.totals.loss / state.totals.steps
+        train_loss = (
+            state.totals.accuracy if task.own_loss else state.totals.loss
+        ) / state.totals.steps
 
         best, better = val_loss < before.best_loss, val_loss < before.loss_to_beat
         after = Progress(
             state,
-            _choose(best, state.params, before.best_params),
+            _choose(best, validated, before.best_params),
             before.epochs + 1,
             jnp.where(best, before.epochs + 1, before.best_epoch),
             jnp.minimum(val_loss, before.best_loss),
@@ -242,21 +268,16 @@ class TableEpoch:
 
     def _train(self, task: Regression, before: Progress, given: _Given, fetch: Any) -> TrainState:
         """Our kernel takes each bias by itself, so packing them would add launches to a step."""
-        config, numbers = self._config, given.numbers
-        step = DeviceStep(
-            task,
-            numbers.optimizer(config.optimizer),
-            self._by_layer if task.one_kernel else self._variables,
-            scales_loss=self._precision.scales_loss,
-            parts=config.optimizer.accumulate,
-        )
+        config, hyper = self._config, given.hyper
+        sharding = self._by_layer if task.one_kernel else self._variables
+        step = DeviceStep(config, task, sharding, config.optimizer.accumulate)
         with jax.named_scope("shuffle"):
             places = jnp.minimum(jnp.arange(self.steps * config.batch_size), given.train_count - 1)
-            order = given.train[shuffled(places, given.train_count, numbers.seed, before.epochs)]
+            order = given.train[shuffled(places, given.train_count, hyper.seed, before.epochs)]
 
         def one(held: tuple[TrainState, Array], turn: tuple[Array, Array]) -> tuple[Any, None]:
             (state, batch), (number, next_rows) = held, turn
-            after = step(state, numbers.schedule, batch)
+            after = step(state, hyper, batch)
             if self._ragged:  # a run with fewer rows sits out the last steps
                 after = _choose(number < given.train_count // config.batch_size, after, state)
             if task.one_kernel:  # or XLA would repeat one step's update inside the next one's
@@ -271,7 +292,7 @@ class TableEpoch:
 
         first = before.state._replace(totals=Metrics())
         if task.one_kernel:
-            return self._variables.held(all_steps(self._variables.trees(first), _STEPS_A_GRAPH))
+            return self._variables.shard(all_steps(self._variables.unshard(first), _STEPS_A_GRAPH))
         return all_steps(first, 1)
 
 

@@ -95,10 +95,11 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
 
     steps, workdir, curves = _rows(config).steps, Path(result.workdir), result.curves[0]
     schedule, nan, history = Schedule.of(config, steps), math.nan, []
+    rates = schedule(steps * np.arange(1, config.epochs + 1) - 1).tolist()
     columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
     for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):
         rate, speed = (
-            float(schedule.rate(epoch * steps - 1, np)),
+            rates[epoch - 1],
             steps * config.batch_size / seconds,
         )
         history.append(

@@ -29,7 +29,7 @@ from resnet_jax.tabular.data import Rows, find_rows, is_constant
 from resnet_jax.tabular.epoch import Progress, Report, TableEpoch
 from resnet_jax.tabular.states import TableStates
 from resnet_jax.text import counted, first_few, format_bytes, format_duration, printable
-from resnet_jax.training.optimizer import stack
+from resnet_jax.training.state import stack
 
 _LINE_SECONDS = 5.0
 _TABLES_SHOWN, _NAMES_SHOWN = 20, 50

@@ -1,8 +1,9 @@
-"""The train step of an image network on a mesh. The trainer and every tool build it here."""
+"""The train step of an image network on a mesh. The trainer and every tool compile it here."""
 
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,19 +17,31 @@ from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.allocator import keep_room, limit_bytes
 from resnet_jax.gpu.compiler import compile_program
-from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS, hopper_card, is_out_of_memory, put_whole
-from resnet_jax.gpu.graphs import FixedInputs
-from resnet_jax.models import initializers as weights
+from resnet_jax.gpu.devices import (
+    DATA_AXIS,
+    PRECISIONS,
+    hopper_card,
+    is_out_of_memory,
+    put,
+    put_whole,
+)
+from resnet_jax.gpu.graphs import FixedInputs, overwrite
 from resnet_jax.models.hopper_plan import kernel_advice
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model
-from resnet_jax.training.memory import Fit, MemoryEstimate, MemoryPlan, choose_plan
-from resnet_jax.training.optimizer import Schedule, build_optimizer, head_only
+from resnet_jax.models.registry import (
+    build_model,
+    inference_model,
+    initial_variables,
+    variable_shapes,
+)
+from resnet_jax.training.evaluate import Evaluator
+from resnet_jax.training.memory import MemoryEstimate, MemoryPlan, MemoryUse, choose_plan
+from resnet_jax.training.optimizer import Hyperparameters, check_optimizer
 from resnet_jax.training.sharding import ParameterServer, Replicated
-from resnet_jax.training.state import TrainState
+from resnet_jax.training.state import TrainState, stack, state_initializer
 from resnet_jax.training.step import DeviceStep
-from resnet_jax.training.tasks import image_task, input_shapes
+from resnet_jax.training.tasks import check_loss, check_model, image_task, input_shapes
 
 # Eight are prefetched or held by queued programs. Four of training wait through validation.
 _WINDOWS_ALIVE = 12
@@ -36,176 +49,228 @@ _FRAGMENTATION = 1.02
 
 
 class CompiledStep:
-    """Call `show` with a window of batches, and then the step once for each of them."""
+    def __init__(self, program: jax.stages.Compiled, fixed: FixedInputs | None) -> None:
+        self.program, self._fixed = program, fixed
+        self._given: Any = None
+        self._placed: tuple[Array, ...] = ()
 
-    def __init__(self, program: jax.stages.Compiled, fixed: FixedInputs | None, fit: Fit) -> None:
-        self.program, self._fixed, self.fit = program, fixed, fit
-        self._window: tuple[Array, ...] = ()
+    def __call__(self, state: TrainState, hyper: Hyperparameters, batch: Any) -> TrainState:
+        """The next state. The one given is consumed.
 
-    def show(self, *inputs: Array) -> None:
-        """Each `[window, batch, ...]`, on the devices. Step `n` trains on row `n % window`."""
-        self._window = self._fixed.holding(inputs) if self._fixed else inputs
-
-    def take_over(self, other: "CompiledStep") -> None:
-        """Go on with the window that `other` was shown, if any."""
-        if other._window:
-            self.show(*other._window)
-
-    def __call__(self, loaded: TrainState, schedule: Schedule) -> TrainState:
-        """The next state. The one given is consumed."""
-        return self.program(loaded, schedule, *self._window)
+        `batch` is a window of batches on the devices, each array `[window, batch, ...]`, of which
+        step `n` trains on row `n % window`. A small step gets the same window many times.
+        """
+        if not self._fixed:
+            return self.program(state, hyper, *batch)
+        if batch is not self._given:
+            self._given, self._placed = batch, self._fixed.holding(tuple(batch))
+        return self.program(state, hyper, *self._placed)
 
 
 class TrainStep:
     """One step of one model on one mesh.
 
-    The step works on a *loaded* state: on the devices and, as the config says, in flat buffers or
-    in shards. `load` and `trees` convert from and to the ordinary trees that everything else sees.
+    It works on a sharded state: on the devices and, as the config allows, in flat buffers. `shard`
+    and `unshard` convert from and to the ordinary trees that everything else sees.
+
+    A `shared` step takes all its hyperparameters as arguments, so that the runs of a sweep can use
+    it in turn. With `members`, it is vectorised: every argument has a first axis of that many runs.
     """
 
-    def __init__(self, config: Config, num_classes: int, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        config: Config,
+        num_classes: int,
+        mesh: Mesh,
+        *,
+        shared: bool = False,
+        members: int = 0,
+    ) -> None:
         self.config, self.num_classes, self.mesh = config, num_classes, mesh
-        rows, parts = config.batch_size // mesh.size, config.optimizer.accumulate
-        if rows % parts:
+        self.shared, self.members = shared or bool(members), members
+        rows, accumulate = config.batch_size // mesh.size, config.optimizer.accumulate
+        if rows % accumulate:
             raise InputError(
-                f"optimizer.accumulate is {parts}, but must divide each device's {rows} images."
+                f"optimizer.accumulate is {accumulate}, but must divide a device's {rows} images."
             )
         self.platform: str = mesh.devices.flat[0].platform
         self.plan = plan_kernels(
             config, self.platform, mesh.size, hopper_card(mesh.devices.flat[0])
         )
+        if members and self.plan.hopper:  # our kernels take one member's matrices
+            auto = override(config, {"model.kernels": "auto"})
+            self.plan = plan_kernels(auto, self.platform, mesh.size)
         self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.window_sharding = NamedSharding(mesh, PartitionSpec(None, DATA_AXIS))
+        leading = (None, None) if members else (None,)
+        self.window_sharding = NamedSharding(mesh, PartitionSpec(*leading, DATA_AXIS))
         self._precision = PRECISIONS[config.precision]
-        self._optimizer = build_optimizer(config.optimizer)
-        model = build_model(config, num_classes, self.plan.layers(self._precision.dtype))
-        self.shapes = weights.variable_shapes(model)
-        self._variables = Replicated(self.shapes, DATA_AXIS, flat=self.plan.flat)
-        if config.model.freeze_backbone:  # a head alone is not worth sharding
-            self._optimizer = head_only(self._optimizer)
-        elif config.variables == "parameter_server" and mesh.size > 1:
-            self._variables = ParameterServer(
-                self.shapes, DATA_AXIS, mesh.size, flat=self.plan.flat
+
+        if config.model.build:
+            check_model(config, num_classes)
+        self.shapes = variable_shapes(inference_model(config, num_classes))
+        if config.model.freeze_backbone and "head" not in self.shapes["params"]:
+            raise InputError(
+                "model.freeze_backbone trains the layer named head, and there is none."
             )
-        self._trees = jax.jit(self._variables.trees, out_shardings=self.replicated)
-        self._fit: Fit | None = None
+        if config.loss:
+            check_loss(config, num_classes)
+        if config.optimizer.build:
+            check_optimizer(config, self.shapes["params"])
+
+        self._sharding = Replicated(self.shapes, DATA_AXIS, flat=self.plan.flat)
+        # A head alone is not worth sharding.
+        if config.variables != "replicated" and mesh.size > 1 and not config.model.freeze_backbone:
+            self._sharding = ParameterServer(self.shapes, DATA_AXIS, mesh.size, flat=self.plan.flat)
+        unshard = jax.vmap(self._sharding.unshard) if members else self._sharding.unshard
+        self._unshard = jax.jit(unshard, out_shardings=self.replicated)
+        self.state_from = state_initializer(config)
+        """Gives the state before step 0 that has these variables."""
+        self.memory: MemoryUse | None = None
+        """Once `compile` has chosen a plan."""
+        self._programs: dict[int, CompiledStep] = {}
+        self._evaluator: Evaluator | None = None
         self._fences: list[Any] = []
 
     @property
     def memory_plan(self) -> MemoryPlan:
-        """The one that `compile` chose, and until then the plain one."""
-        return self._fit.plan if self._fit else MemoryPlan()
+        return self.memory.plan if self.memory else MemoryPlan()
 
     @property
-    def parts(self) -> int:
-        return self.config.optimizer.accumulate * self.memory_plan.parts
+    def microbatches(self) -> int:
+        return self.config.optimizer.accumulate * self.memory_plan.microbatches
 
     @property
     def parameter_count(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.shapes["params"]))
 
-    def initial_state(self) -> TrainState:
-        """The state before step 0, as NumPy trees."""
-        variables = weights.init_variables(self.shapes, self.config.seed, self.config.model.name)
-        if self.config.model.zero_init_residual:
-            variables["params"] = weights.without_residuals(variables["params"])
-        return TrainState.initial(variables, self._optimizer)
+    def initial_state(self, config: Config | None = None) -> TrainState:
+        """Before step 0, as NumPy trees. `config` is that of a run which shares this step."""
+        variables = initial_variables(config or self.config, self.num_classes, self.shapes)
+        return self.state_from(variables)
 
-    def load(self, state: TrainState) -> TrainState:
-        """Put a state of NumPy trees on the devices."""
-        held = self._variables.held(state)
+    def constant_rate(self, learning_rate: float) -> Hyperparameters:
+        """On the devices, for a measurement."""
+        one = Hyperparameters.of(self.config, 1, shared=self.shared).at_constant_rate(learning_rate)
+        return put(stack([one] * self.members) if self.members else one, self.replicated)
+
+    def repeated(self, batch: Sequence[np.ndarray]) -> tuple[Array, ...]:
+        """A window on the devices in which every step, of every member, has this batch."""
+        leading = self._window_shapes()[0].shape[: 2 if self.members else 1]
+        window = (np.ascontiguousarray(np.broadcast_to(x, (*leading, *x.shape))) for x in batch)
+        return put(tuple(window), self.window_sharding)
+
+    def shard(self, *states: TrainState) -> TrainState:
+        """Put a state of NumPy trees on the devices, or one for each member."""
+        each = list(map(self._sharding.shard, states))
+        sharded = stack(each) if self.members else each[0]
         return jax.tree.map(
             lambda spec, part: put_whole(part, NamedSharding(self.mesh, spec)),
-            self._variables.specs(held),
-            held,
+            self._sharding.specs(sharded),
+            sharded,
         )
 
-    def trees(self, loaded: TrainState) -> TrainState:
+    def unshard(self, state: TrainState) -> TrainState:
         """A copy as whole trees on every device, which later steps leave alone.
 
         Every process must ask for it at the same step.
         """
-        return self._trees(loaded)
+        return self._unshard(state)
 
-    def at_size(self, size: int) -> "TrainStep":
-        """The step for an earlier size of `resizing`, with the same windows and memory plan."""
-        config = override(self.config, {"resizing.start": 0, "resizing.end": size})
-        step = type(self)(config, self.num_classes, self.mesh)
-        step.plan = dataclasses.replace(step.plan, window=self.plan.window, lead=self.plan.lead)
-        step._fit = self._fit
-        return step
+    def reset_metrics(self, state: TrainState) -> TrainState:
+        zeros = jax.tree.map(lambda total: np.zeros(total.shape, total.dtype), state.totals)
+        return state._replace(totals=overwrite(state.totals, put(zeros, self.replicated)))
 
-    def device_step(self, memory: MemoryPlan | None = None) -> DeviceStep:
-        config, memory = self.config, memory or self.memory_plan
+    def compile(self, state: TrainState, size: int | None = None) -> CompiledStep:
+        """For images of `size`, by default the run's last.
+
+        The first call chooses the memory plan, and raises `RunError` if none fits.
+        """
+        last = self.config.train_size
+        if last not in self._programs:
+            self._programs[last] = self._with_fixed_inputs(self._compile_to_fit(state))
+        if size and size not in self._programs:
+            step = self._like(override(self.config, {"resizing.start": 0, "resizing.end": size}))
+            step.plan = dataclasses.replace(step.plan, window=self.plan.window)
+            self._programs[size] = step._with_fixed_inputs(step._compile(state, self.memory_plan))
+        return self._programs[size or last]
+
+    def compile_without_graphs(self, state: TrainState) -> CompiledStep:
+        """A step whose kernels are launched one by one, so that a trace can name each."""
+        return self._with_fixed_inputs(self._compile(state, self.memory_plan, graphs=False))
+
+    def compile_evaluation(self) -> Evaluator:
+        """After `compile`, whose microbatches it takes."""
+        self._evaluator = self._evaluator or Evaluator(
+            self.config,
+            self.num_classes,
+            self.mesh,
+            self.shapes,
+            self.microbatches,
+            self.plan.steps_in_flight,
+        )
+        return self._evaluator
+
+    def lower(self, state: TrainState, memory: MemoryPlan | None = None) -> jax.stages.Lowered:
+        device_step, window = self._device_step(memory or self.memory_plan), self._window_shapes()
+
+        def _step(state: TrainState, hyper: Hyperparameters, *window: Array) -> TrainState:
+            return device_step(state, hyper, *(x[state.step % len(x)] for x in window))
+
+        specs = self._sharding.specs(state)
+        sharded = jax.shard_map(
+            jax.vmap(_step) if self.members else _step,
+            mesh=self.mesh,
+            in_specs=(specs, PartitionSpec(), *[self.window_sharding.spec] * len(window)),
+            out_specs=specs,
+            check_vma=False,  # gradients are averaged once, by hand
+        )
+        with jax.default_matmul_precision(self._precision.products):
+            return jax.jit(sharded, donate_argnums=0).lower(state, self.constant_rate(0), *window)
+
+    def _device_step(self, memory: MemoryPlan) -> DeviceStep:
+        config = self.config
         norm_axis = DATA_AXIS if config.model.sync_norm and self.mesh.size > 1 else None
         layers = self.plan.layers(self._precision.dtype, norm_axis)
         if config.model.freeze_backbone:
             layers = ReferenceLayers(self._precision.dtype, train=False)
-        return DeviceStep(
-            image_task(config, build_model(config, self.num_classes, layers, memory.recompute)),
-            self._optimizer,
-            self._variables,
-            scales_loss=self._precision.scales_loss,
-            parts=config.optimizer.accumulate * memory.parts,
-            unroll=self.platform == "cpu",
+        task = image_task(config, build_model(config, self.num_classes, layers, memory.remat))
+        microbatches = config.optimizer.accumulate * memory.microbatches
+        return DeviceStep(config, task, self._sharding, microbatches, unroll=self.platform == "cpu")
+
+    def _like(self, config: Config) -> "TrainStep":
+        return TrainStep(
+            config, self.num_classes, self.mesh, shared=self.shared, members=self.members
         )
 
-    def lower(self, loaded: TrainState, memory: MemoryPlan | None = None) -> jax.stages.Lowered:
-        device_step, window = self.device_step(memory), self._window_shapes()
-
-        def _step(state: TrainState, schedule: Schedule, *window: Array) -> TrainState:
-            return device_step(state, schedule, *(x[state.step % len(x)] for x in window))
-
-        held = self._variables.specs(loaded)
-        sharded = jax.shard_map(
-            _step,
-            mesh=self.mesh,
-            in_specs=(held, PartitionSpec(), *[self.window_sharding.spec] * len(window)),
-            out_specs=held,
-            check_vma=False,  # gradients are averaged once, by hand
-        )
-        scalar = jax.ShapeDtypeStruct((), np.float32, sharding=self.replicated)
-        with jax.default_matmul_precision(self._precision.products):
-            return jax.jit(sharded, donate_argnums=0).lower(
-                loaded, Schedule(scalar, scalar, scalar), *window
-            )
-
-    def compile(self, loaded: TrainState, *, graphs: bool = True) -> CompiledStep:
-        """The first call chooses the memory plan, and raises `RunError` if none fits."""
-        if self._fit:
-            program = self._compile(loaded, self._fit.plan, graphs)
-        else:
-            self._fit, program = self._compile_to_fit(loaded, graphs)
-            self._keep_room(loaded, program)
-        fixed = FixedInputs(self._window_shapes()) if self.plan.launch_bound else None
-        return CompiledStep(program, fixed, self._fit)
-
-    def _compile_to_fit(self, loaded: TrainState, graphs: bool) -> tuple[Fit, jax.stages.Compiled]:
+    def _compile_to_fit(self, state: TrainState) -> jax.stages.Compiled:
+        if self.memory or self.members:  # a sweep has chosen how many members fit
+            return self._compile(state, self.memory_plan)
         latest: list[jax.stages.Compiled] = []
 
-        def measure(config: Config, memory: MemoryPlan) -> MemoryEstimate:
-            step = self if config == self.config else TrainStep(config, self.num_classes, self.mesh)
+        def estimate(config: Config, memory: MemoryPlan) -> MemoryEstimate:
+            step = self if config == self.config else self._like(config)
             latest.clear()
             try:
-                latest.append(step._compile(loaded, memory, graphs))
+                latest.append(step._compile(state, memory))
             except Exception as error:  # autotuning allocates each operation's buffers
                 if not is_out_of_memory(error):
                     raise
-            return MemoryEstimate(*_largest_of_all_processes(step._need(loaded, *latest)))
+            return MemoryEstimate(*_largest_of_all_processes(step._estimate(state, *latest)))
 
         (limit,) = _largest_of_all_processes([-(limit_bytes(self.config, self.mesh) or math.inf)])
         allowed = int(-limit) if math.isfinite(limit) else None
-        return choose_plan(self.config, self.platform, self.mesh.size, allowed, measure), latest[0]
+        self.memory = choose_plan(self.config, self.platform, self.mesh.size, allowed, estimate)
+        needed = self._estimate(state, latest[0])
+        others = int(needed.state + needed.inputs) - _bytes_on_a_device(state)
+        self._fences = [keep_room(d, int(needed.scratch), others) for d in self.mesh.local_devices]
+        return latest[0]
 
-    def _keep_room(self, loaded: TrainState, program: jax.stages.Compiled) -> None:
-        need = self._need(loaded, program)
-        others = int(need.state + need.inputs) - _bytes_on_a_device(loaded)
-        self._fences = [keep_room(d, int(need.scratch), others) for d in self.mesh.local_devices]
-
-    def _compile(self, loaded: TrainState, memory: MemoryPlan, graphs: bool) -> jax.stages.Compiled:
+    def _compile(
+        self, state: TrainState, memory: MemoryPlan, *, graphs: bool = True
+    ) -> jax.stages.Compiled:
         with kernel_advice() if self.plan.hopper else contextlib.nullcontext():
             return compile_program(
-                self.lower(loaded, memory),
+                self.lower(state, memory),
                 self.mesh,
                 library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
@@ -214,21 +279,24 @@ class TrainStep:
                 low_memory=memory != MemoryPlan(),
             )
 
-    def _need(
-        self, loaded: TrainState, program: jax.stages.Compiled | None = None
+    def _with_fixed_inputs(self, program: jax.stages.Compiled) -> CompiledStep:
+        fixed = FixedInputs(self._window_shapes()) if self.plan.launch_bound else None
+        return CompiledStep(program, fixed)
+
+    def _estimate(
+        self, state: TrainState, program: jax.stages.Compiled | None = None
     ) -> MemoryEstimate:
         """Beside the step's own memory, a run holds the copy of the state that is being saved."""
-        state = _bytes_on_a_device(loaded) + sum(leaf.nbytes for leaf in jax.tree.leaves(loaded))
+        held = _bytes_on_a_device(state) + sum(leaf.nbytes for leaf in jax.tree.leaves(state))
         inputs = _WINDOWS_ALIVE * _bytes_on_a_device(self._window_shapes())
         if program is None:
-            return MemoryEstimate(state, inputs, math.inf)
+            return MemoryEstimate(held, inputs, math.inf)
         analysis: Any = program.memory_analysis()
-        return MemoryEstimate(
-            state, inputs, _FRAGMENTATION * analysis.temp_size_in_bytes if analysis else 0
-        )
+        scratch = _FRAGMENTATION * analysis.temp_size_in_bytes if analysis else 0
+        return MemoryEstimate(held, inputs, scratch)
 
     def _window_shapes(self) -> tuple[Any, ...]:
-        rows = (self.plan.window, self.config.batch_size)
+        rows = (*([self.members] if self.members else []), self.plan.window, self.config.batch_size)
         shaped = partial(jax.ShapeDtypeStruct, sharding=self.window_sharding)
         return tuple(shaped((*rows, *shape), dtype) for shape, dtype in input_shapes(self.config))
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from resnet_jax.config import Config
 from resnet_jax.console import PlainConsole
 from resnet_jax.text import format_duration
 from resnet_jax.training.history import Epoch
@@ -35,10 +36,6 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
-    def banner(self, facts: Mapping[str, str]) -> None:
-        for name, value in facts.items():
-            self.say(f"{name:<12} {value}")
-
     def row(self, epoch: Epoch) -> None:
         if not self._has_header:
             self.say(" ".join(name.rstrip() for name in _COLUMNS))
@@ -48,9 +45,10 @@ class Display:
 
     @contextlib.contextmanager
     def progress(
-        self, title: str, steps: int, later_steps: int, batch_size: int, first: int = 0
+        self, config: Config, epoch: int, steps: int, first: int
     ) -> Iterator[Callable[[int, float | None], None]]:
-        """Show an epoch under way. Call the result with its finished steps and the latest loss."""
+        """Show an epoch from step `first`. Call the result with the steps done and the loss."""
+        title, before = f"epoch {epoch + 1}/{config.epochs}", epoch * steps
         live = self._console.is_terminal
         bar = Progress(
             TextColumn(title),
@@ -71,11 +69,12 @@ class Display:
             if done <= latest or now - shown < (_BAR_SECONDS if live else LOG_LINE_SECONDS):
                 return
             shown, latest, rate = now, done, (done - first) / (now - start)
-            left = format_duration((steps - done + later_steps) / rate)
-            parts = [f"{done}/{steps}", f"{rate * batch_size:,.0f} images/s", f"{left} left"]
+            left = format_duration((config.epochs * steps - done) / rate)
+            speed = f"{rate * config.batch_size:,.0f} images/s"
+            parts = [f"{done - before}/{steps}", speed, f"{left} left"]
             text = "  ".join(parts + ([] if loss is None else [f"loss {loss:.3f}"]))
             if live:
-                bar.update(task, completed=done, description=text, refresh=True)
+                bar.update(task, completed=done - before, description=text, refresh=True)
             else:
                 self.say(f"{title}  {text}")
 

@@ -22,11 +22,11 @@ class Diverged(RunError):
 class StepWatch:
     """Follows the device from behind: a step's report is read once it has arrived.
 
-    The host waits only when it is more than `lead` reports ahead.
+    The host waits only when it is more than `in_flight` reports ahead.
     """
 
-    def __init__(self, lead: float = math.inf) -> None:
-        self._lead = lead
+    def __init__(self, in_flight: float = math.inf) -> None:
+        self._in_flight = in_flight
         self.steps_done = 0
         """By the device, as far as is known. The host has dispatched more."""
         self.loss: float | None = None
@@ -36,7 +36,7 @@ class StepWatch:
         for value in report:
             value.copy_to_host_async()
         self._pending.append((steps_done, report))
-        while len(self._pending) > self._lead:
+        while len(self._pending) > self._in_flight:
             self.read_next()
         while self._pending and self._pending[0][1].loss.is_ready():
             self.read_next()
@@ -53,8 +53,9 @@ class StepWatch:
 
 
 def require_finite(on_host: TrainState) -> None:
-    weights = (on_host.params, on_host.batch_stats, on_host.opt_state)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights)):
+    """An optimizer may hold an infinity on purpose, such as the best loss before any step."""
+    finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(on_host.variables))
+    if not finite or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(on_host.opt_state)):
         raise diverged(int(on_host.step), int(on_host.latest.nonfinite_steps))
 
 
@@ -65,16 +66,14 @@ def diverged(steps_done: int, nonfinite_steps: int) -> RunError:
     return _error(f"The weights are no longer finite at step {steps_done}.")
 
 
-def validates(history: Sequence[Epoch], last_epoch: int) -> bool:
-    """Whether the latest epoch's validation loss is finite, and its weights so worth saving.
+def require_validation(history: Sequence[Epoch], last_epoch: int) -> None:
+    """Early in a run the running statistics lag, which can overflow fp16's validation loss once.
 
-    Early in a run the running statistics lag, which can overflow fp16 once. Twice in a row, or at
-    the end, is an error.
+    Twice in a row, or at the end, is an error.
     """
     failed = [row for row in history[-2:] if not math.isfinite(row.val_loss)]
     if len(failed) == 2 or (failed and failed[-1].epoch == last_epoch):
         raise _error(f"The validation loss has been NaN or infinite since step {failed[0].step}.")
-    return math.isfinite(history[-1].val_loss)
 
 
 def _error(what: str) -> RunError:

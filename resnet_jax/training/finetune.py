@@ -1,18 +1,21 @@
 """Starting a run from trained weights: `model.weights`."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.networks import MEAN_RGB, STD_RGB
+from resnet_jax.models.initializers import Variables
+from resnet_jax.networks import CUSTOM, MEAN_RGB, STD_RGB
 from resnet_jax.training.checkpoint import Checkpoints
-from resnet_jax.training.state import TrainState
+from resnet_jax.training.record import RunRecord
 from resnet_jax.training.trained import load_pretrained, newest_record
 from resnet_jax.weights.pretrained import PretrainedModel
 
@@ -22,23 +25,24 @@ log = logging.getLogger(__name__)
 
 
 def find_weights(
-    config: Config, run: Path | None
+    config: Config, begun: RunRecord | None
 ) -> tuple[dict[str, object], Callable[[], PretrainedModel] | None]:
     """The settings that the weights decide, and a function that gives the weights.
 
-    A `run` that has begun has both in its checkpoints, so it continues without file or network.
+    A run that has `begun` has both in its checkpoints, so it continues without file or network.
     This starts no back end. That function may, as Orbax does, so call it once the mesh exists.
     """
     if not (source := config.model.weights):
         return {}, None
-    if run and Checkpoints(run).newest_first():
-        saved = newest_record(run)[1].settings
+    read = functools.partial(load_pretrained, source, build=config.model.build)
+    if begun:
+        saved = begun.settings
         return {key: saved[key] for key in _ARCHITECTURE if saved.get("model.weights")}, None
     if Checkpoints(folder := Path(os.path.expanduser(source))).newest_first():
         saved = newest_record(folder)[1].settings
         decided = {key: saved[key] for key in _ARCHITECTURE}
-        return _announced(config, decided), lambda: load_pretrained(source)
-    trained = load_pretrained(source)
+        return _announced(config, decided), read
+    trained = read()
     mean, std = trained.preprocessing.mean, trained.preprocessing.std
     if not np.allclose((mean, std), (MEAN_RGB, STD_RGB), atol=1e-3):
         raise InputError(
@@ -50,6 +54,12 @@ def find_weights(
 
 
 def _announced(config: Config, decided: dict[str, object]) -> dict[str, object]:
+    if config.model.build and decided["model.name"] != CUSTOM:
+        raise InputError(
+            f"model.weights are of {decided['model.name']}, but the recipe builds its own model."
+        )
+    if decided["model.name"] == CUSTOM and not config.model.build:
+        raise InputError("model.weights are of a recipe's own model. Give that recipe as --config.")
     if other := [
         f"{key}={value}" for key, value in decided.items() if settings(config)[key] != value
     ]:
@@ -73,14 +83,21 @@ def as_trained(config: Config) -> Config:
         return config
 
 
-def start_from(trained: PretrainedModel, state: TrainState, classes: Sequence[str]) -> TrainState:
-    """`state`, which is new, with the trained variables. Its own head stays for other classes."""
+def start_from(trained: PretrainedModel, new: Variables, classes: Sequence[str]) -> Variables:
+    """The trained variables. For other classes the head is that of `new`.
+
+    In a user's own network, the head is whatever has another shape for them.
+    """
     params = dict(trained.variables["params"])
+    if trained.build:
+        return jax.tree.map(
+            lambda old, fresh: old if old.shape == fresh.shape else fresh, trained.variables, new
+        )
     if sorted(classes) == sorted(trained.classes):
         order = [trained.classes.index(name) for name in classes]
         params["head"] = {name: value[..., order] for name, value in params["head"].items()}
         log.info("The data has the weights' own classes, so their head is kept.")
     else:
-        params["head"] = state.params["head"]
+        params["head"] = new["params"]["head"]
         log.info(f"The weights get a new head, for {len(classes):,} classes.")
-    return state._replace(params=params, batch_stats=trained.variables["batch_stats"])
+    return trained.variables | {"params": params}

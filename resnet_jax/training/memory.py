@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from resnet_jax.config import Config
@@ -18,26 +19,28 @@ from resnet_jax.networks import NETWORKS
 from resnet_jax.text import format_bytes
 
 _RECOMPUTED_SHARES = (0.25, 0.5, 0.75, 1.0)
-_MOST_PARTS_ON_CPU = 16  # where each is compiled anew
+_MOST_MICROBATCHES_ON_CPU = 16  # where each is compiled anew
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    parts: int = 1
-    """Micro-batches, within each part that `optimizer.accumulate` asks for."""
-    recompute: Remat = Remat()
+    microbatches: int = 1
+    """Within each of those that `optimizer.accumulate` asks for."""
+    remat: Remat = Remat()
 
     def __str__(self) -> str:
-        blocks = self.recompute.blocks
-        measures = (
-            f"{self.parts} micro-batches" * (self.parts > 1),
-            f"the first {blocks} blocks recomputed" * (blocks > 1),
-            "the first block recomputed" * (blocks == 1),
-            "their inputs offloaded to the host" * self.recompute.offload,
-        )
-        return ", ".join(filter(None, measures)) or "plain"
+        blocks, measures = self.remat.blocks, []
+        if self.microbatches > 1:
+            measures.append(f"{self.microbatches} micro-batches")
+        if blocks:
+            measures.append(
+                f"the first {blocks} blocks recomputed" if blocks > 1 else "activations recomputed"
+            )
+        if self.remat.offload:
+            measures.append("their inputs offloaded to the host")
+        return ", ".join(measures) or "plain"
 
 
 class MemoryEstimate(NamedTuple):
@@ -53,14 +56,15 @@ class MemoryEstimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryUse:
     plan: MemoryPlan
     needed_bytes: int
     limit_bytes: int | None
 
     def __str__(self) -> str:
         limit = f" of the {_amount(self.limit_bytes)} allowed" if self.limit_bytes else ""
-        return f"{self.plan}: {_amount(self.needed_bytes)}{limit}"
+        saving = "" if self.plan == MemoryPlan() else f", with {self.plan}"
+        return f"a step needs {_amount(self.needed_bytes)}{limit}{saving}"
 
 
 Measure = Callable[[Config, MemoryPlan], MemoryEstimate]
@@ -68,18 +72,19 @@ Measure = Callable[[Config, MemoryPlan], MemoryEstimate]
 
 def choose_plan(
     config: Config, platform: str, devices: int, limit: int | None, measure: Measure
-) -> Fit:
+) -> MemoryUse:
     """The first plan that fits, which is also the last that was measured.
 
     If there is none, the `RunError` names a batch that was measured to fit.
     """
-    plans, tried = _plans(config, platform, devices), None
+    plans_for = partial(_plans, platform=platform, devices=devices)
+    plans, tried = plans_for(config), None
     for plan in plans:
         if limit and tried and plan != plans[-1] and _at_best(plan, *tried) > limit:
             continue
         need = measure(config, plan)
         if need.total <= (limit or math.inf) and math.isfinite(need.total):
-            return Fit(plan, int(need.total), limit)
+            return MemoryUse(plan, int(need.total), limit)
         tried = plan, need
         if limit and need.state >= limit:
             break
@@ -96,7 +101,9 @@ def choose_plan(
             "No batch would fit."
         )
     message += f"the last plan tried ({plan}) needs {_amount(need.total)}, more than {allowed}. "
-    batch = _batch_that_fits(config, platform, devices, limit or math.inf, measure, need)
+    batch = _batch_that_fits(
+        config, devices, limit or math.inf, need, lambda c: measure(c, plans_for(c)[-1])
+    )
     raise RunError(
         message + (f"--batch-size {batch} would fit." if batch else "No batch would fit.")
     )
@@ -108,30 +115,33 @@ def _plans(config: Config, platform: str, devices: int) -> list[MemoryPlan]:
     if choice != "auto":
         return [MemoryPlan(1, Remat(0 if choice == "plain" else blocks, choice == "offload"))]
     rows = config.batch_size // (devices * config.optimizer.accumulate)
-    most = _MOST_PARTS_ON_CPU if platform == "cpu" else rows
-    if NETWORKS[config.model.name].batch_norm:  # its statistics would be those of each part
+    most = _MOST_MICROBATCHES_ON_CPU if platform == "cpu" else rows
+    if NETWORKS[config.model.name].batch_norm:  # its statistics would be those of each microbatch
         most = 1
-    plans = [MemoryPlan(parts) for parts in range(1, most + 1) if rows % parts == 0]
+    plans = [MemoryPlan(count) for count in range(1, most + 1) if rows % count == 0]
     counts = sorted({math.ceil(share * blocks) for share in _RECOMPUTED_SHARES})
     recomputes = [Remat(count) for count in counts]
-    if platform != "cpu":
+    if platform != "cpu" and not config.model.build:
         recomputes.append(Remat(blocks, offload=True))
-    return plans + [MemoryPlan(plans[-1].parts, recompute) for recompute in recomputes]
+    return plans + [MemoryPlan(plans[-1].microbatches, recompute) for recompute in recomputes]
 
 
 def _at_best(plan: MemoryPlan, tried: MemoryPlan, need: MemoryEstimate) -> float:
     """A bound on what `plan` needs, from another's need, that spares hopeless compilations."""
-    comparable = plan.recompute == tried.recompute and math.isfinite(need.scratch)
-    return need.state + need.inputs + (need.scratch * tried.parts / plan.parts if comparable else 0)
+    comparable = plan.remat == tried.remat and math.isfinite(need.scratch)
+    return (
+        need.state
+        + need.inputs
+        + (need.scratch * tried.microbatches / plan.microbatches if comparable else 0)
+    )
 
 
 def _batch_that_fits(
     config: Config,
-    platform: str,
     devices: int,
     limit: float,
-    measure: Measure,
     need: MemoryEstimate,
+    leanest: Callable[[Config], MemoryEstimate],
 ) -> int | None:
     unit = devices * config.optimizer.accumulate
     units, caution = config.batch_size // unit, 1.0
@@ -141,7 +151,7 @@ def _batch_that_fits(
         units = max(1, int(units * caution * share) if math.isfinite(need.total) else units // 2)
         units -= units % 8 if units > 32 else 0
         smaller, caution = dataclasses.replace(config, batch_size=units * unit), 0.8 * caution
-        need = measure(smaller, _plans(smaller, platform, devices)[-1])
+        need = leanest(smaller)
         if need.total <= limit and math.isfinite(need.total):
             return smaller.batch_size
     return None

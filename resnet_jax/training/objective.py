@@ -1,11 +1,12 @@
 """From uint8 images to a loss and an accuracy; shared by training and evaluation."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from resnet_jax import networks
+from resnet_jax.config import Config
 
 MEAN_RGB = 255 * np.array(networks.MEAN_RGB, np.float32)
 STD_RGB = 255 * np.array(networks.STD_RGB, np.float32)
@@ -15,11 +16,10 @@ def normalize_images(images: Array) -> Array:
     return (images.astype(jnp.float32) - MEAN_RGB) * (1 / STD_RGB)
 
 
-def cross_entropy(logits: Array, labels: Array, smoothing: float = 0.0) -> Array:
-    """Each image's loss, `[batch]`. Smoothing spreads its share over all classes, as in PyTorch."""
-    classes = logits.shape[-1]
-    targets = jax.nn.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
-    return -(targets * jax.nn.log_softmax(logits)).sum(axis=-1)
+def example_losses(config: Config, logits: Array, targets: Array) -> Array:
+    """`[batch]`, from two arrays `[batch, classes]`."""
+    losses = (config.loss or optax.softmax_cross_entropy)(logits, targets)
+    return losses.astype(logits.dtype)
 
 
 def label_rank(logits: Array, labels: Array) -> Array:

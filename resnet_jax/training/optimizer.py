@@ -1,23 +1,22 @@
-"""The optimizer and its learning-rate schedule."""
+"""The optimizer and its learning-rate schedule, both built from optax's."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
-from resnet_jax.config import Config, OptimizerConfig
+from resnet_jax.config import Config
+from resnet_jax.errors import InputError, blaming
 
 _LONGEST_WARMUP = 0.2  # of the run
+_MUON_RMS = 0.2  # that of Adam's updates, so that one learning rate serves both (Liu et al. 2025)
 
 
 class Schedule(NamedTuple):
-    """A linear warm-up into a cosine that ends at zero.
-
-    It is an argument of the step, so another rate or run length reuses the compiled program.
-    """
+    """A linear warm-up into a cosine that ends at zero. Call it with a step, counted from 0."""
 
     peak: Any
     warmup_steps: Any
@@ -28,65 +27,154 @@ class Schedule(NamedTuple):
         total = config.epochs * steps_per_epoch
         warmup = min(config.optimizer.warmup_epochs * steps_per_epoch, _LONGEST_WARMUP * total)
         end = np.inf if config.optimizer.schedule == "constant" else total
-        return cls(np.float32(peak_rate(config)), np.float32(int(warmup)), np.float32(end))
+        return cls(np.float32(peak_learning_rate(config)), np.float32(int(warmup)), np.float32(end))
+
+    def __call__(self, step: Any) -> Array:
+        # optax takes no traced lengths, so each of its schedules gets a progress from 0 to 1.
+        rising = optax.linear_schedule(0.0, 1.0, 1)((step + 1) / (self.warmup_steps + 1))
+        progress = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+        return self.peak * rising * optax.cosine_decay_schedule(1.0, 1)(jnp.maximum(progress, 0))
+
+
+class Hyperparameters(NamedTuple):
+    """The step's arguments, so that another learning rate or run length reuses the program.
+
+    A field that is None is compiled in from the config. Runs that share a program give them all.
+    """
+
+    schedule: Schedule
+    seed: Any = None
+    momentum: Any = None
+    weight_decay: Any = None
+    step_offset: Any = None
+    """See `RunRecord`. A user's optimizer counts the steps done, and not the place in the data."""
 
     @classmethod
-    def constant(cls, rate: float) -> "Schedule":
-        return cls(np.float32(rate), np.float32(0), np.float32(np.inf))
+    def of(
+        cls, config: Config, steps_per_epoch: int, *, shared: bool = False, step_offset: int = 0
+    ) -> "Hyperparameters":
+        optimizer = config.optimizer
+        offset = np.int32(step_offset) if optimizer.build else None
+        own = cls(Schedule.of(config, steps_per_epoch), step_offset=offset)
+        if not shared:
+            return own
+        momentum, decay = np.float32(optimizer.momentum), np.float32(optimizer.weight_decay)
+        return own._replace(seed=np.uint32(config.seed), momentum=momentum, weight_decay=decay)
 
-    def rate(self, step: Any, xp: Any = jnp) -> Any:
-        """The rate of `step`, counted from 0. With `xp=numpy` it is computed on the host."""
-        rising = (step + 1) / (self.warmup_steps + 1)
-        progress = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
-        falling = xp.cos(xp.pi / 2 * xp.clip(progress, 0, 1)) ** 2
-        return self.peak * xp.minimum(rising, falling)
+    def at_constant_rate(self, learning_rate: float) -> "Hyperparameters":
+        return self._replace(schedule=Schedule(*map(np.float32, (learning_rate, 0, np.inf))))
 
 
-def peak_rate(config: Config) -> float:
+def peak_learning_rate(config: Config) -> float:
     """With the linear scaling of Goyal et al. 2017, if it is on."""
     meant_for = config.optimizer.lr_batch_size
     return config.optimizer.lr * (config.batch_size / meant_for if meant_for else 1)
 
 
-def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """PyTorch's SGD or AdamW, up to the factor of minus the rate, which the step applies."""
+def build_optimizer(
+    config: Config, hyper: Hyperparameters, step: Any = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Inside the traced step, which has both `hyper` and `step` as arguments.
+
+    Clipping and freezing add no state, so a run may be continued with other values of them.
+    """
+    if build := config.optimizer.build:
+        with blaming("optimizer.build", build):
+            inner = build(lambda count: hyper.schedule(count - hyper.step_offset))
+        if not isinstance(inner, optax.GradientTransformation):
+            raise InputError(
+                f"optimizer.build gave a {type(inner).__name__}, but must give an "
+                "optax.GradientTransformation, as in build=lambda schedule: optax.lion(schedule)."
+            )
+        inner = _with_plain_state(optax.with_extra_args_support(inner))
+    else:
+        inner = optax.with_extra_args_support(_named(config, hyper, hyper.schedule(step)))
+
+    def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        if most := config.optimizer.clip_norm:
+            grads, _ = optax.clip_by_global_norm(most).update(grads, optax.EmptyState())
+        updates, state = inner.update(grads, state, params, **extra)
+        if config.model.freeze_backbone:  # a gradient of zero would not stop the decay
+            updates = jax.tree.map(jnp.zeros_like, updates) | {"head": updates["head"]}
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def check_optimizer(config: Config, params: Any) -> None:
+    """A user's, from the shapes of `params` alone."""
+
+    def one_update(params: Any) -> tuple[Any, Any, Any]:
+        optimizer = build_optimizer(config, Hyperparameters.of(config, 1))
+        state = optimizer.init(params)
+        return state, *optimizer.update(params, state, params, value=jnp.zeros(()))
+
+    part = "The optimizer of optimizer.build"
+    with blaming(part, config.optimizer.build):
+        before, updates, after = jax.eval_shape(one_update, params)
+    for what, found, wanted in (("updates", updates, params), ("next state", after, before)):
+        if jax.tree.map(np.shape, found) != jax.tree.map(np.shape, wanted):
+            like = "the parameters" if what == "updates" else "its first"
+            raise InputError(f"{part} gives {what} of other shapes than {like}.")
+
+
+def _named(config: Config, hyper: Hyperparameters, rate: Array) -> optax.GradientTransformation:
+    """SGD and AdamW are PyTorch's: one adds decay to the gradient, and one decouples it."""
+    given = config.optimizer
+    momentum = given.momentum if hyper.momentum is None else hyper.momentum
+    decay = given.weight_decay if hyper.weight_decay is None else hyper.weight_decay
+
+    def kernels(params: Any) -> Any:
+        return jax.tree.map(lambda p: p.ndim > 1, params)
 
     def decayed(params: Any) -> Any:
-        return jax.tree.map(lambda p: config.decay_norms_and_biases or p.ndim > 1, params)
+        return jax.tree.map(lambda p: given.decay_norms_and_biases or p.ndim > 1, params)
 
-    decay = optax.add_decayed_weights(config.weight_decay, decayed)
-    if config.name == "sgd":
-        return optax.chain(decay, optax.trace(config.momentum))
-    return optax.chain(optax.scale_by_adam(b1=config.momentum), decay)
-
-
-def head_only(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """A gradient of zero is not enough to hold the other layers still: they would decay."""
-
-    def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = optimizer.update(grads, state, params)
-        return jax.tree.map(jnp.zeros_like, updates) | {"head": updates["head"]}, state
-
-    return optax.GradientTransformation(optimizer.init, update)
-
-
-class Hyperparameters(NamedTuple):
-    schedule: Schedule
-    seed: Any
-    momentum: Any
-    weight_decay: Any
-
-    @classmethod
-    def of(cls, config: Config, steps_per_epoch: int) -> "Hyperparameters":
-        rest = np.float32(config.optimizer.momentum), np.float32(config.optimizer.weight_decay)
-        return cls(Schedule.of(config, steps_per_epoch), np.uint32(config.seed), *rest)
-
-    def optimizer(self, config: OptimizerConfig) -> optax.GradientTransformation:
-        return build_optimizer(
-            dataclasses.replace(config, momentum=self.momentum, weight_decay=self.weight_decay)
+    if given.name == "sgd":
+        with_decay = optax.add_decayed_weights(decay, decayed)
+        return optax.chain(with_decay, optax.trace(momentum), optax.scale_by_learning_rate(rate))
+    if given.name == "lars":
+        return optax.lars(rate, decay, decayed, trust_ratio_mask=kernels, momentum=momentum)
+    if given.name == "muon":
+        return optax.contrib.muon(
+            rate,
+            beta=momentum,
+            weight_decay=decay,
+            adam_weight_decay=decay if given.decay_norms_and_biases else 0.0,
+            muon_weight_dimension_numbers=_hidden_matrices,
+            consistent_rms=_MUON_RMS,
         )
+    alias = {"adamw": optax.adamw, "lamb": optax.lamb, "lion": optax.lion}[given.name]
+    return alias(rate, b1=momentum, weight_decay=decay, mask=decayed)
 
 
-def stack(trees: list[Any]) -> Any:
-    """NumPy trees as one, with a first axis that counts them."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+def _hidden_matrices(params: Any) -> Any:
+    """Muon takes a kernel as a matrix of all its inputs by its outputs. Adam gets the rest."""
+
+    def axes(path: Any, leaf: Any) -> Any:
+        if np.ndim(leaf) < 2 or path[0].key in ("stem", "head"):
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
+
+    return jax.tree.map_with_path(axes, params)
+
+
+def _with_plain_state(inner: optax.GradientTransformationExtraArgs) -> Any:
+    """With random keys as their bits, which can be saved, and types that no update changes."""
+
+    def is_key(leaf: Any) -> bool:
+        return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+    def plain(state: Any) -> Any:
+        arrays = jax.tree.map(jnp.asarray, state)
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, arrays)
+
+    def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        like = jax.eval_shape(inner.init, params)
+        typed = jax.tree.map(
+            lambda x, y: jax.random.wrap_key_data(x) if is_key(y) else x, state, like
+        )
+        updates, after = inner.update(grads, typed, params, **extra)
+        return updates, jax.tree.map(lambda new, old: new.astype(old.dtype), plain(after), state)
+
+    return optax.GradientTransformationExtraArgs(lambda params: plain(inner.init(params)), update)

@@ -16,7 +16,7 @@ from resnet_jax.gpu.tracing import annotate
 
 _AHEAD = 3
 _POLL_SECONDS = 0.001
-_STARVED_POLL_SECONDS = 0.25
+_WAITING_POLL_SECONDS = 0.25
 
 DeviceBatch = tuple[Array, Array]
 
@@ -24,7 +24,7 @@ DeviceBatch = tuple[Array, Array]
 class Prefetcher:
     """Keeps a few batches on the devices, and counts the time for which they were without work.
 
-    `while_starved` is called a few times a second during a long wait, and may end it by raising.
+    `while_waiting` is called a few times a second during a long wait, and may end it by raising.
 
     Loading starts at once, but nothing goes to the devices until a batch is asked for. One that
     arrived while the compiler tunes would lie amid its buffers, and cut the free memory in two.
@@ -34,12 +34,12 @@ class Prefetcher:
         self,
         batches: Iterator[Batch],
         sharding: Sharding,
-        while_starved: Callable[[], None] = lambda: None,
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> None:
-        self.starved_seconds, self._while_starved = 0.0, while_starved
+        self.data_wait_seconds, self._while_waiting = 0.0, while_waiting
         self._batches, self._sharding = batches, sharding
         self._asked = threading.Event()
-        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="feed")
+        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._pending = deque(self._thread.submit(self._transfer) for _ in range(_AHEAD))
 
     def __enter__(self) -> Self:
@@ -61,9 +61,9 @@ class Prefetcher:
         while not future.done():
             if latest_result is None or latest_result.is_ready():
                 start = time.perf_counter()
-                futures.wait([future], _STARVED_POLL_SECONDS)
-                self.starved_seconds += time.perf_counter() - start
-                self._while_starved()
+                futures.wait([future], _WAITING_POLL_SECONDS)
+                self.data_wait_seconds += time.perf_counter() - start
+                self._while_waiting()
             else:
                 futures.wait([future], _POLL_SECONDS)
         return future.result()

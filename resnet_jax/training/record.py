@@ -15,6 +15,7 @@ from resnet_jax.training.history import Epoch, best_epoch, should_stop_early
 
 MEMORY_PLAN = "memory plan"
 """A key of `RunRecord.conditions`."""
+_RENAMED = {"starved_seconds": "data_wait_seconds"}  # in format 3
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class RunRecord:
     conditions: Mapping[str, str] = field(default_factory=dict)
     """What the last bits of a step depend on, beside the kernels: devices and versions."""
     train_seconds: float = 0.0
-    """Of the epoch under way, like `starved_seconds`."""
-    starved_seconds: float = 0.0
+    """Of the epoch under way, like `data_wait_seconds`."""
+    data_wait_seconds: float = 0.0
     patience_from: int = 0
     """The epoch at which an early-stopped run was extended."""
     step_offset: int = 0
@@ -46,6 +47,7 @@ class RunRecord:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "RunRecord":
+        fields = {_RENAMED.get(name, name): value for name, value in fields.items()}
         tuples: dict[str, Any] = {
             "classes": tuple(fields["classes"]),
             "history": tuple(Epoch(**row) for row in fields["history"]),

@@ -1,7 +1,7 @@
 """Whether a command may continue the run that its work folder holds, and from where."""
 
-import contextlib
 import dataclasses
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +15,7 @@ from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
 from resnet_jax.gpu import devices
 from resnet_jax.gpu.machine import describe_machine
+from resnet_jax.networks import CUSTOM
 from resnet_jax.training.begun_data import require_unseen_validation, validation_differs
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
 from resnet_jax.training.compile import TrainStep
@@ -58,48 +59,39 @@ class Start(NamedTuple):
     messages: tuple[str, ...] = ()
 
 
-def new_record(step: TrainStep, dataset: Dataset, processes: int) -> RunRecord:
+def new_record(config: Config, step: TrainStep, dataset: Dataset, processes: int) -> RunRecord:
     splits = {"training": fingerprint(dataset.train), "validation": fingerprint(dataset.val)}
     return RunRecord(
-        settings(step.config),
+        settings(config) | {"loss": CUSTOM if config.loss else None},
         dataset.classes,
         len(dataset.train),
         str(step.plan),
         data={f"{split} {k}": v for split, parts in splits.items() for k, v in parts.items()},
-        conditions=_conditions(step, processes),
+        conditions=_conditions(config, step, processes),
         pixel_range=dataset.pixel_range,
         seen=Seen.of(dataset),
     )
 
 
-def begun_record(workdir: Path) -> RunRecord | None:
-    """Of the checkpoint that `find_start` will continue from, if there is one."""
-    checkpoints = Checkpoints(workdir)
-    for folder in checkpoints.newest_first():
-        with contextlib.suppress(DamagedError):
-            return checkpoints.read_record(folder)
-    return None
-
-
-def find_start(workdir: Path, step: TrainStep, wanted: RunRecord, *, accept_changes: bool) -> Start:
+def find_start(
+    workdir: Path, config: Config, initial: TrainState, wanted: RunRecord, *, accept_changes: bool
+) -> Start:
     """From the newest checkpoint that is whole, or the beginning. A refusal changes nothing."""
-    checkpoints, initial, damaged = Checkpoints(workdir), step.initial_state(), {}
+    checkpoints, damaged = Checkpoints(workdir), {}
     for folder in checkpoints.newest_first():
         try:
             saved = checkpoints.read_record(folder)
             changes = _changes(saved, wanted)
             planned = saved.settings["epochs"]
-            if step.config.epochs < planned and not saved.is_over(saved.config()):
-                changes["epochs"] = (
-                    f"{planned} -> {step.config.epochs}"  # it would cut the run short
-                )
+            if config.epochs < planned and not saved.is_over(saved.config()):
+                changes["epochs"] = f"{planned} -> {config.epochs}"  # it would cut the run short
             _require_allowed(changes, workdir, accept_changes)
-            require_unseen_validation(saved, wanted, step.config)
+            require_unseen_validation(saved, wanted, config)
             state = checkpoints.restore(folder, initial)
         except DamagedError as error:
             damaged[folder] = error
             continue
-        start = _continued(state, saved, wanted, step.config, changes)
+        start = _continued(state, saved, wanted, config, changes)
         reports = tuple(
             f"Checkpoint {bad.name} is damaged: {error}. The run goes on from {folder.name}, "
             f"and the damaged one is now in {checkpoints.set_aside(bad)}"
@@ -122,7 +114,7 @@ def experiment(config: Config) -> dict[str, Any]:
 
 def _changes(saved: RunRecord, wanted: RunRecord) -> dict[str, str]:
     # A setting newer than the checkpoint had, in effect, its default.
-    changes = _differences(experiment(Config()), saved.settings, wanted.settings)
+    changes = _differences(experiment(Config()) | {"loss": None}, saved.settings, wanted.settings)
     sources = (record.settings.get("model.weights") or "" for record in (saved, wanted))
     if len(set(map(os.path.abspath, sources))) == 1:  # two spellings of one file
         changes.pop("model.weights", None)
@@ -174,8 +166,8 @@ def _continued(
     position = int(state.step) * per_epoch // saved.steps_per_epoch
     notes = [f"Accepted a change of {key}: {change}." for key, change in changes.items()]
     if config.epochs != before.epochs and config.optimizer.schedule == "cosine":
-        old = Schedule.of(before, saved.steps_per_epoch).rate(int(state.step), np)
-        new = Schedule.of(config, per_epoch).rate(position, np)
+        old = float(Schedule.of(before, saved.steps_per_epoch)(int(state.step)))
+        new = Schedule.of(config, per_epoch)(position)
         notes.append(
             f"The schedule now ends at epoch {config.epochs}, not {before.epochs}, so the rate "
             f"jumps from {round(old, 9):.2g} to {new:.2g} and falls to zero along the new cosine. "
@@ -210,7 +202,7 @@ def _continued(
         history=saved.history,
         conditions=conditions,
         train_seconds=saved.train_seconds,
-        starved_seconds=saved.starved_seconds,
+        data_wait_seconds=saved.data_wait_seconds,
         patience_from=saved.patience_from,
         best_from=best_from,
         seen=_all_seen(saved, wanted, changes),
@@ -226,13 +218,15 @@ def _all_seen(saved: RunRecord, wanted: RunRecord, changes: dict[str, str]) -> S
     return None if {"data", "training images"} & set(changes) else saved.seen or wanted.seen
 
 
-def _conditions(step: TrainStep, processes: int) -> dict[str, str]:
+def _conditions(config: Config, step: TrainStep, processes: int) -> dict[str, str]:
     machine = describe_machine(step.mesh)
     found = {"devices": devices.describe(step.mesh), "processes": str(processes)}
+    if config.custom_parts and config.recipe:  # whose code no setting describes
+        found["recipe file"] = hashlib.sha256(Path(config.recipe).read_bytes()).hexdigest()[:8]
     if step.mesh.size > 1:  # the two ways add the gradients in different orders
-        found["variables"] = step.config.variables
+        found["variables"] = config.variables
     if machine.device == "cpu":  # XLA chooses its instructions, and splits its sums, by these
         found["processor"] = f"{len(os.sched_getaffinity(0))} cores of {machine.cpu}"
     else:
-        found |= {"driver": str(machine.driver), "deterministic": str(step.config.deterministic)}
+        found |= {"driver": str(machine.driver), "deterministic": str(config.deterministic)}
     return found | machine.versions | describe_machine(None).versions

@@ -33,14 +33,14 @@ class Replicated:
             Packing(shapes[name]) if flat else _Unpacked() for name in ("params", "batch_stats")
         )
 
-    def held(self, state: TrainState) -> TrainState:
+    def shard(self, state: TrainState) -> TrainState:
         """A state of trees, in the form that the step works on."""
         return _convert(state, dict, self.params.pack, self.stats.pack)
 
-    def trees(self, held: TrainState) -> TrainState:
-        return _convert(held, Flat if self.flat else dict, self.params.unpack, self.stats.unpack)
+    def unshard(self, sharded: TrainState) -> TrainState:
+        return _convert(sharded, Flat if self.flat else dict, self.params.unpack, self.stats.unpack)
 
-    def specs(self, held: TrainState) -> Any:
+    def specs(self, sharded: TrainState) -> Any:
         """How it lies on the mesh, as a prefix of its tree."""
         return PartitionSpec()
 
@@ -68,26 +68,26 @@ class ParameterServer(Replicated):
 
     def __init__(self, shapes: Any, axis: str, devices: int, *, flat: bool = False) -> None:
         super().__init__(shapes, axis, flat=flat)
-        self._cutting = Sharder(jax.eval_shape(self.params.pack, shapes["params"]), devices)
+        self._sharder = Sharder(jax.eval_shape(self.params.pack, shapes["params"]), devices)
 
-    def held(self, state: TrainState) -> TrainState:
-        return _convert(super().held(state), Flat if self.flat else dict, self._cutting.cut)
+    def shard(self, state: TrainState) -> TrainState:
+        return _convert(super().shard(state), Flat if self.flat else dict, self._sharder.cut)
 
-    def trees(self, held: TrainState) -> TrainState:
-        return super().trees(_convert(held, Shards, self._cutting.join))
+    def unshard(self, sharded: TrainState) -> TrainState:
+        return super().unshard(_convert(sharded, Shards, self._sharder.join))
 
-    def specs(self, held: TrainState) -> Any:
+    def specs(self, sharded: TrainState) -> Any:
         return jax.tree.map(
             lambda node: PartitionSpec(self.axis) if isinstance(node, Shards) else PartitionSpec(),
-            held,
+            sharded,
             is_leaf=lambda node: isinstance(node, Shards),
         )
 
     def gather(self, params: Any) -> Any:
-        return self._cutting.join(jax.lax.all_gather(params, self.axis, tiled=True))
+        return self._sharder.join(jax.lax.all_gather(params, self.axis, tiled=True))
 
     def average(self, grads: Any, rest: Any) -> tuple[Any, Any]:
-        sums = jax.lax.psum_scatter(self._cutting.cut(grads), self.axis, tiled=True)
+        sums = jax.lax.psum_scatter(self._sharder.cut(grads), self.axis, tiled=True)
         means = jax.tree.map(lambda total: total / jax.lax.axis_size(self.axis), sums)
         return means, mean_over_devices(rest, self.axis)
 
@@ -101,12 +101,22 @@ def _convert(
     params: Callable[[Any], Any],
     stats: Callable[[Any], Any] = lambda stats: stats,
 ) -> TrainState:
-    """The optimizer's slots are its outermost nodes of type `kind`. Its counters stay."""
+    """The optimizer's slots are its outermost nodes of type `kind`. Its counters stay.
+
+    That holds for the elementwise optimizers, which alone get flat buffers or shards.
+    """
     opt_state = jax.tree.map(
         lambda node: params(node) if isinstance(node, kind) else node,
         state.opt_state,
         is_leaf=lambda node: isinstance(node, kind),
     )
+    ema = state.ema and {
+        "params": params(state.ema["params"]),
+        "batch_stats": stats(state.ema["batch_stats"]),
+    }
     return state._replace(
-        params=params(state.params), batch_stats=stats(state.batch_stats), opt_state=opt_state
+        params=params(state.params),
+        batch_stats=stats(state.batch_stats),
+        opt_state=opt_state,
+        ema=ema,
     )

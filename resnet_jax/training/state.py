@@ -1,17 +1,22 @@
 """Everything that a train step changes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
+from resnet_jax.config import Config
 from resnet_jax.errors import InputError
+from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
 
 _GROWTH_INTERVAL = 2000
-_SMALL_PARTS = ("loss_scale", "totals", "latest")
+_COUNTERS = ("step", "loss_scale", "totals", "latest")
+_NEWEST = 3
+_FAULTS_LISTED = 6
 
 
 class LossScale(NamedTuple):
@@ -50,43 +55,70 @@ class TrainState(NamedTuple):
     loss_scale: LossScale = LossScale()
     totals: Metrics = Metrics()
     latest: StepReport = StepReport()
+    ema: Any = None
+    """The average of `variables`, if `optimizer.ema` asks for one."""
 
-    @classmethod
-    def initial(cls, variables: Any, optimizer: optax.GradientTransformation) -> "TrainState":
-        """Before step 0. The optimizer's part is NumPy zeros, so no device is touched."""
-        slots = jax.eval_shape(optimizer.init, variables["params"])
-        return cls(variables["params"], variables["batch_stats"], zeros_of(slots))
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {"params": self.params, "batch_stats": self.batch_stats}
 
 
-def zeros_of(shapes: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+def state_initializer(config: Config) -> Callable[[Any], TrainState]:
+    """From variables to the state before step 0, both as NumPy trees."""
+    init = jax.jit(lambda p: build_optimizer(config, Hyperparameters.of(config, 1)).init(p))
+
+    def initial(variables: Any) -> TrainState:
+        state = TrainState(variables["params"], variables["batch_stats"], None)
+        ema = state.variables if config.optimizer.ema else None
+        return state._replace(opt_state=jax.device_get(init(state.params)), ema=ema)
+
+    return initial
+
+
+def stack(trees: list[Any]) -> Any:
+    """NumPy trees as one, with a first axis that counts them."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def to_stored(state: TrainState) -> dict[str, Any]:
-    """What a checkpoint holds: nested dicts of NumPy arrays."""
-    slots = {name: value for part in state.opt_state for name, value in part._asdict().items()}
-    return {
-        "params": state.params,
-        "batch_stats": state.batch_stats,
-        "optimizer": {name: value for name, value in slots.items() if jax.tree.leaves(value)},
-        "step": state.step,
-        **{name: getattr(state, name)._asdict() for name in _SMALL_PARTS},
-    }
+    """What a checkpoint holds: a pytree's leaves in nested dicts, under their path's names."""
+    leaves = jax.tree.leaves_with_path(state)
+    return unflatten_dict({_stored_path(path, _NEWEST): leaf for path, leaf in leaves})
 
 
 def from_stored(stored: dict[str, Any], like: TrainState, version: int) -> TrainState:
-    """The state in a checkpoint of this format version, with the structure and dtypes of `like`."""
-    expected = to_stored(like)
-    if version == 1:
-        stored = {name: expected[name] for name in _SMALL_PARTS[1:]} | stored
-    if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, expected):
-        raise InputError("The checkpoint's arrays do not fit this model and optimizer.")
-    arrays = jax.tree.map(lambda value, other: np.asarray(value, other.dtype), stored, expected)
-    slots = arrays.pop("optimizer")
-    opt_state = tuple(
-        part._replace(**{name: slots[name] for name in part._fields if name in slots})
-        for part in like.opt_state
-    )
-    for name in _SMALL_PARTS:
-        arrays[name] = getattr(like, name)._replace(**arrays[name])
-    return like._replace(opt_state=opt_state, **arrays)
+    """The state in a checkpoint of this format version, which must have the shapes of `like`.
+
+    If that has no `opt_state`, only the variables are read: their average, if there is one.
+    """
+    if like.opt_state is None:
+        stored = {name: stored.get("ema", stored).get(name, {}) for name in like.variables}
+    found = flatten_dict(stored)
+    leaves, structure = jax.tree.flatten_with_path(like)
+    wanted = {_stored_path(path, version): leaf for path, leaf in leaves}
+    if like.opt_state is None or version == 1:
+        found = {path: leaf for path, leaf in wanted.items() if path[0] in _COUNTERS} | found
+    faults = [
+        f"{'/'.join(path)} is {there} there, and {here} here"
+        for path in sorted({*found, *wanted}, key=lambda path: (path[0] != "params", path))
+        if (there := _describe(found.get(path))) != (here := _describe(wanted.get(path)))
+    ]
+    if faults:
+        listed = "".join(f"  {fault}\n" for fault in faults[:_FAULTS_LISTED])
+        raise InputError(
+            f"The checkpoint does not fit this model and optimizer, in {len(faults):,} arrays:\n"
+            f"{listed}Restore the recipe, or start again with --fresh, which keeps the old run."
+        )
+    return jax.tree.unflatten(structure, [np.asarray(found[path]) for path in wanted])
+
+
+def _stored_path(path: tuple[Any, ...], version: int) -> tuple[str, ...]:
+    part, *rest = (jax.tree_util.keystr((key,), simple=True) for key in path)
+    if part != "opt_state":
+        return part, *rest
+    # Before format 3 there were two optimizers, whose slots went by their own names alone.
+    return "optimizer", *(rest if version >= 3 else rest[1:])
+
+
+def _describe(array: Any) -> str:
+    return "missing" if array is None else f"{np.dtype(array.dtype).name}{list(array.shape)}"

@@ -1,4 +1,4 @@
-"""One device's share of a train step: a pure function, for any task."""
+"""One device's share of a train step: a pure function of the state and a batch, for any task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from resnet_jax.training.optimizer import Schedule
+from resnet_jax.config import Config
+from resnet_jax.gpu.devices import PRECISIONS
+from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
 from resnet_jax.training.sharding import Replicated
 from resnet_jax.training.state import Metrics, StepReport, TrainState
 
@@ -21,9 +23,8 @@ class LossOutput(NamedTuple):
     loss: Array
     """The mean over the examples, like `accuracy`."""
     accuracy: Array
-    """Or whichever other figure the task wants averaged over an epoch."""
-    moments: Any
-    """The batch's own statistics, as a tree like `batch_stats`."""
+    statistics: Any
+    """Like `batch_stats`: the batch's own or, from a user's model, the new running averages."""
 
 
 class Task(Protocol):
@@ -31,112 +32,130 @@ class Task(Protocol):
 
     @property
     def examples(self) -> Callable[..., Any]:
-        """From the step's number and its inputs to a tree of arrays, each with a row an example.
+        """From the seed, the step's number and its batch to arrays with a row for each example.
 
         Whatever is random, or depends on the batch as a whole, is settled here.
         """
 
-    def outcome(self, variables: Any, examples: Any) -> LossOutput:
-        """Of `params` and `batch_stats` on all of those rows, or on a part of them."""
+    def loss(self, variables: Any, examples: Any) -> LossOutput:
+        """Of `params` and `batch_stats` on all of those rows, or on a microbatch of them."""
 
 
 @dataclass(frozen=True)
 class DeviceStep:
-    """Call it under `shard_map` if `variables` names an axis. It can be vectorised and scanned."""
+    """Call it under `shard_map` if `sharding` names an axis. It can be vectorised and scanned."""
 
+    config: Config
     task: Task
-    optimizer: optax.GradientTransformation
-    variables: Replicated
-    scales_loss: bool = False
-    parts: int = 1
-    """In how many parts it works through the rows, each of which acts as a device would."""
+    sharding: Replicated
+    microbatches: int = 1
+    """Each acts as a device would."""
     unroll: bool = False
 
-    def __call__(self, state: TrainState, schedule: Schedule, *inputs: Array) -> TrainState:
-        examples = self.task.examples(state.step, *inputs)
-        scale = state.loss_scale.scale if self.scales_loss else 1.0
+    def __call__(self, state: TrainState, hyper: Hyperparameters, *batch: Array) -> TrainState:
+        seed = self.config.seed if hyper.seed is None else hyper.seed
+        examples = self.task.examples(seed, state.step, *batch)
+        scales_loss = PRECISIONS[self.config.precision].scales_loss
+        scale = state.loss_scale.scale if scales_loss else 1.0
+
         with jax.named_scope("exchange"):
-            params = self.variables.gather(state.params)
-        work = partial(self._gradients, params, state.batch_stats, scale)
-        results = sum_over_parts(work, examples, self.parts, unroll=self.unroll)
-        if self.parts > 1:
-            results = jax.tree.map(lambda total: total / self.parts, results)
+            params = self.sharding.gather(state.params)
+        gradients = partial(self._gradients, params, state.batch_stats, scale)
+        results = sum_over_microbatches(gradients, examples, self.microbatches, unroll=self.unroll)
+        if self.microbatches > 1:
+            results = jax.tree.map(lambda total: total / self.microbatches, results)
         with jax.named_scope("exchange"):
-            grads, outcome = self.variables.average(*results)
+            grads, output = self.sharding.average(*results)
+
         with jax.named_scope("optimizer"):
             grads = jax.tree.map(lambda grad: grad / scale, grads)
-            return _count(self._update(state, schedule, grads, outcome.moments), outcome)
+            updated = self._update(state, hyper, grads, output)
+            if scales_loss:  # a step that overflows is skipped
+                finite = self.sharding.everywhere(_all_finite((grads, output.statistics)))
+                updated = jax.tree.map(partial(jnp.where, finite), updated, state)
+                updated = updated._replace(loss_scale=state.loss_scale.adjusted(finite))
+            return _count(updated, output)
 
     def _gradients(
         self, params: Any, stats: Any, scale: Array | float, examples: Any
     ) -> tuple[Any, LossOutput]:
         """Of the scaled loss."""
-        forms = self.variables
-        params, stats = forms.params.unpack(params), forms.stats.unpack(stats)
+        layout = self.sharding
+        params, stats = layout.params.unpack(params), layout.stats.unpack(stats)
 
-        def objective(params: Any) -> tuple[Array, LossOutput]:
-            outcome = self.task.outcome({"params": params, "batch_stats": stats}, examples)
-            return outcome.loss * scale, outcome
+        def scaled_loss(params: Any) -> tuple[Array, LossOutput]:
+            output = self.task.loss({"params": params, "batch_stats": stats}, examples)
+            return output.loss * scale, output
 
-        grads, outcome = jax.grad(objective, has_aux=True)(params)
+        grads, output = jax.grad(scaled_loss, has_aux=True)(params)
         with jax.named_scope("optimizer"):
-            grads, moments = forms.params.pack(grads), forms.stats.pack(outcome.moments)
-            if (
-                forms.flat
-            ):  # or XLA adds the weight decay inside each gradient's product, from a copy
+            grads, statistics = layout.params.pack(grads), layout.stats.pack(output.statistics)
+            if layout.flat:  # or XLA adds the weight decay inside each gradient's matmul
                 grads = jax.tree.map(jax.lax.optimization_barrier, grads)
-        return grads, outcome._replace(moments=moments)
+        return grads, output._replace(statistics=statistics)
 
     def _update(
-        self, state: TrainState, schedule: Schedule, grads: Any, moments: Any
+        self, state: TrainState, hyper: Hyperparameters, grads: Any, output: LossOutput
     ) -> TrainState:
-        rate = schedule.rate(state.step)
-        updates, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
-        updated = state._replace(
-            params=jax.tree.map(lambda p, u: p - rate * u, state.params, updates),
-            batch_stats=jax.tree.map(
-                lambda old, new: old + NORM_MOMENTUM * (new - old), state.batch_stats, moments
-            ),
-            opt_state=opt_state,
+        optimizer = build_optimizer(self.config, hyper, state.step)
+        updates, opt_state = optimizer.update(
+            grads, state.opt_state, state.params, value=output.loss
         )
-        if not self.scales_loss:
-            return updated
-        finite = self.variables.everywhere(all_finite((grads, moments)))
-        updated = jax.tree.map(partial(jnp.where, finite), updated, state)
-        return updated._replace(loss_scale=state.loss_scale.adjusted(finite))
+        params = optax.apply_updates(state.params, updates)
+
+        def running(old: Array, new: Array) -> Array:
+            if self.config.model.build:
+                return _cast(new, old.dtype)
+            return old + NORM_MOMENTUM * (new - old)
+
+        stats = jax.tree.map(running, state.batch_stats, output.statistics)
+        state = state._replace(params=params, batch_stats=stats, opt_state=opt_state)
+        if state.ema is None:
+            return state
+        average = optax.incremental_update(
+            state.variables, state.ema, 1 - self.config.optimizer.ema
+        )
+        return state._replace(ema=jax.tree.map(lambda x, y: _cast(x, y.dtype), average, state.ema))
 
 
-def sum_over_parts(work: Callable[[Any], Any], rows: Any, parts: int, *, unroll: bool) -> Any:
-    """The sum of `work` over equal parts of `rows`, one after another.
+def sum_over_microbatches(
+    work: Callable[[Any], Any], rows: Any, count: int, *, unroll: bool
+) -> Any:
+    """The sum of `work` over equal shares of `rows`, one after another.
 
     `unroll` is for a CPU, whose loops use slow convolutions.
     """
-    if parts == 1:
+    if count == 1:
         return work(rows)
-    rows = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), rows)
+    rows = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), rows)
     one = jax.jit(work)  # traced once, for its shapes and for the loop
     shapes = jax.eval_shape(one, jax.tree.map(lambda x: x[0], rows))
 
-    def add(total: Any, part: Any) -> tuple[Any, None]:
-        if unroll:  # or the parts would run side by side, and save no memory
-            total, part = jax.lax.optimization_barrier((total, part))
-        return jax.tree.map(jnp.add, total, one(part)), None
+    def add(total: Any, microbatch: Any) -> tuple[Any, None]:
+        if unroll:  # or they would run side by side, and save no memory
+            total, microbatch = jax.lax.optimization_barrier((total, microbatch))
+        return jax.tree.map(jnp.add, total, one(microbatch)), None
 
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), rows, unroll=unroll)[0]
 
 
-def all_finite(tree: Any) -> Array:
+def _cast(mean: Array, dtype: Any) -> Array:
+    """A user's model may keep a counter, of which a mean is a float."""
+    return (mean if jnp.issubdtype(dtype, jnp.floating) else jnp.round(mean)).astype(dtype)
+
+
+def _all_finite(tree: Any) -> Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def _count(state: TrainState, outcome: LossOutput) -> TrainState:
-    finite, totals = jnp.isfinite(outcome.loss), state.totals
+def _count(state: TrainState, output: LossOutput) -> TrainState:
+    finite, totals = jnp.isfinite(output.loss), state.totals
     return state._replace(
         step=state.step + 1,
         totals=Metrics(
-            totals.loss + jnp.where(finite, outcome.loss, 0),
-            totals.accuracy + jnp.where(finite, outcome.accuracy, 0),
+            totals.loss + jnp.where(finite, output.loss, 0),
+            totals.accuracy + jnp.where(finite, output.accuracy, 0),
             totals.steps + finite,
         ),
-        latest=StepReport(outcome.loss, jnp.where(finite, 0, state.latest.nonfinite_steps + 1)),
+        latest=StepReport(output.loss, jnp.where(finite, 0, state.latest.nonfinite_steps + 1)),
     )

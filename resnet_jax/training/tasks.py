@@ -1,4 +1,4 @@
-"""What the image networks learn: each a `device_step.Task`, to be run under `shard_map`."""
+"""What the image networks learn: each a `step.Task`, to be run under `shard_map`."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from resnet_jax.config import Config
-from resnet_jax.gpu.devices import DATA_AXIS
+from resnet_jax.errors import InputError, blaming
+from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS
 from resnet_jax.kernels.exchange import mean_over_devices
-from resnet_jax.models.registry import Model
+from resnet_jax.kernels.norm import widen
+from resnet_jax.models.custom import CustomModel
+from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.registry import Model, build_model
 from resnet_jax.models.ssd import default_boxes
 from resnet_jax.networks import BOXES_PER_IMAGE, NETWORKS
 from resnet_jax.training.augment import augment
 from resnet_jax.training.multibox import match, multibox_loss
-from resnet_jax.training.objective import cross_entropy, label_rank, normalize_images
+from resnet_jax.training.objective import example_losses, label_rank, normalize_images
 from resnet_jax.training.resizing import resize
 from resnet_jax.training.step import LossOutput
 
@@ -32,9 +37,31 @@ def input_shapes(config: Config) -> list[tuple[tuple[int, ...], Any]]:
 
 
 def image_task(config: Config, model: Model) -> "Classification | Detection":
-    if NETWORKS[config.model.name].detects:
-        return Detection(model)
-    return Classification(config, model, config.seed)
+    return (
+        Detection(model) if NETWORKS[config.model.name].detects else Classification(config, model)
+    )
+
+
+def check_model(config: Config, num_classes: int) -> None:
+    """A user's, in both modes and at the sizes that it will get."""
+    dtype, resizing = PRECISIONS[config.precision].dtype, config.resizing
+    for train, sizes in ((True, {config.train_size, resizing.start}), (False, {config.val_size})):
+        model = build_model(config, num_classes, ReferenceLayers(dtype, train=train))
+        if isinstance(model, CustomModel):
+            model.check(num_classes, sizes - {0})
+
+
+def check_loss(config: Config, outputs: int) -> None:
+    assert config.loss
+    given = jax.ShapeDtypeStruct((rows := 8 if outputs == 7 else 7, outputs), np.float32)
+    with blaming("The recipe's loss", config.loss):
+        found = jax.eval_shape(config.loss, given, given)
+    if getattr(found, "shape", None) != (rows,):
+        what = f"the shape {list(found.shape)}" if hasattr(found, "shape") else type(found).__name__
+        raise InputError(
+            f"The recipe's loss gives {what} for logits and targets {list(given.shape)}, but must "
+            f"give one value for each example, [batch]: [{rows}]. The trainer takes the mean."
+        )
 
 
 class _Labelled(NamedTuple):
@@ -51,39 +78,47 @@ class Classification:
 
     config: Config
     model: Model
-    seed: Any
-    """A number, or an array where several runs are vectorised."""
 
-    def examples(self, step: Array, images: Array, labels: Array) -> _Labelled:
+    def examples(self, seed: Any, step: Array, images: Array, labels: Array) -> _Labelled:
         with jax.named_scope("augment"):
-            batch = augment(self.config.augment, self.seed, step, images, labels)
+            batch = augment(self.config.augment, seed, step, images, labels)
             images = resize(batch.images, self.config.train_size)
         keys = None
-        if NETWORKS[self.config.model.name].dropout:
-            keys = example_keys(self.seed, step, len(labels))
+        if NETWORKS[self.config.model.name].dropout or self.config.model.build:
+            keys = example_keys(seed, step, len(labels))
         shares = jnp.broadcast_to(batch.partner_share, labels.shape)
         return _Labelled(images, labels, batch.partner_labels, shares, keys)
 
-    def outcome(self, variables: Any, examples: _Labelled) -> LossOutput:
+    def loss(self, variables: Any, examples: _Labelled) -> LossOutput:
         keys = () if examples.dropout_keys is None else (examples.dropout_keys,)
         if self.config.model.freeze_backbone:
             params = variables["params"]
             variables = variables | {
                 "params": jax.lax.stop_gradient(params) | {"head": params["head"]}
             }
-        logits, changed = self.model.apply(variables, examples.images, *keys, mutable="batch_stats")
+        model: Any = self.model
+        logits, changed = model.apply(variables, examples.images, *keys, mutable="batch_stats")
         with jax.named_scope("loss"):
-            scores = self._scores(logits, examples.labels)
+            targets, hits = _scored(logits, examples.labels)
             if examples.partner_labels is not None:
-                partners = self._scores(logits, examples.partner_labels)
-                pairs = zip(scores, partners, strict=True)
-                scores = [own + examples.partner_shares * (other - own) for own, other in pairs]
-            loss, accuracy = (score.mean() for score in scores)
-        return LossOutput(loss, accuracy, changed.get("batch_stats", {}))
+                shares, (other, other_hits) = (
+                    examples.partner_shares,
+                    _scored(logits, examples.partner_labels),
+                )
+                targets += shares[:, None] * (other - targets)
+                hits += shares * (other_hits - hits)
+            if smoothing := self.config.label_smoothing:
+                targets = optax.smooth_labels(targets, smoothing)
+            loss = example_losses(self.config, logits, targets).mean()
+        statistics = changed.get("batch_stats", {})
+        # They are averaged with the gradients, so a user's counters travel as floats.
+        return LossOutput(loss, hits.mean(), jax.tree.map(widen, statistics))
 
-    def _scores(self, logits: Array, labels: Array) -> list[Array]:
-        loss = cross_entropy(logits, labels, self.config.label_smoothing)
-        return [loss, (label_rank(logits, labels) == 0).astype(loss.dtype)]
+
+def _scored(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The one-hot targets, and whether each label is the likeliest class."""
+    targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+    return targets, (label_rank(logits, labels) == 0).astype(logits.dtype)
 
 
 def example_keys(seed: Any, step: Array, rows: int) -> Array:
@@ -106,7 +141,9 @@ class Detection:
 
     model: Model
 
-    def examples(self, step: Array, images: Array, labels: Array, boxes: Array) -> _Matched:
+    def examples(
+        self, seed: Any, step: Array, images: Array, labels: Array, boxes: Array
+    ) -> _Matched:
         with jax.named_scope("loss"):
             classes, offsets = match(default_boxes(), boxes, labels)
             # The loss is divided by the matches of the global batch, however that is split.
@@ -117,7 +154,7 @@ class Detection:
             images = normalize_images(images)
         return _Matched(images, classes, offsets, jnp.broadcast_to(weight, len(images)))
 
-    def outcome(self, variables: Any, examples: _Matched) -> LossOutput:
+    def loss(self, variables: Any, examples: _Matched) -> LossOutput:
         found: Any = self.model.apply(variables, examples.images)
         with jax.named_scope("loss"):
             losses = multibox_loss(found, examples.classes, examples.offsets)

@@ -48,7 +48,7 @@ class TraceWindow:
             except (OSError, RuntimeError, ValueError) as error:  # the run matters more
                 log.warning(f"Cannot save the trace in {folder}: {error}")
 
-    def before_step(self, number: int, drain: Callable[[], None]) -> None:
+    def before_step(self, number: int, drain: Callable[[], object]) -> None:
         if (number in self._steps) == bool(self._folder):
             return
         drain()

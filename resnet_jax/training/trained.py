@@ -8,30 +8,42 @@ from input_pipeline.class_names import imagenet_classes
 from input_pipeline.transforms import validation_short_side
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.models.initializers import variable_shapes
+from resnet_jax.models.registry import variable_shapes
 from resnet_jax.storage import paths
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
-from resnet_jax.training.optimizer import build_optimizer
 from resnet_jax.training.record import RunRecord
-from resnet_jax.training.state import TrainState, zeros_of
+from resnet_jax.training.state import TrainState
 from resnet_jax.weights import hub
 from resnet_jax.weights.file import read_weights, refuse_pickle
-from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing, PretrainedModel
+from resnet_jax.weights.pretrained import (
+    Architecture,
+    Build,
+    Holdout,
+    Preprocessing,
+    PretrainedModel,
+)
 
 log = logging.getLogger(__name__)
 
 
-def load_pretrained(source: str, *, latest: bool = False) -> PretrainedModel:
-    """Of a run, the best epoch's weights, or the `latest`. A run is not locked or changed."""
+def load_pretrained(
+    source: str, *, latest: bool = False, build: Build | None = None
+) -> PretrainedModel:
+    """Of a run, the best epoch's weights, or the `latest`. A run is not locked or changed.
+
+    `build` is the recipe's, which a user's own network needs.
+    """
     if source.startswith(hub.PREFIX):
-        return hub.read_from_hub(source)
+        trained = hub.read_from_hub(source)
+        trained.architecture.model(2, build)  # refuses a recipe's own model
+        return trained
     path = Path(os.path.expanduser(source))
     if path.is_file():
-        return read_weights(path)
+        return read_weights(path, build=build)
     if Checkpoints(path).newest_first():
-        return _from_run(path.resolve(), latest)
+        return _from_run(path.resolve(), latest, build)
     if (path / hub.WEIGHTS).exists():
-        return read_weights(path / hub.WEIGHTS)
+        return read_weights(path / hub.WEIGHTS, build=build)
     if pickle := next(path.glob("pytorch_model.bin"), None):
         raise refuse_pickle(pickle, str(pickle))
     problem = "holds no checkpoint" if path.is_dir() else "does not exist"
@@ -43,7 +55,7 @@ def load_pretrained(source: str, *, latest: bool = False) -> PretrainedModel:
     )
 
 
-def _from_run(workdir: Path, latest: bool) -> PretrainedModel:
+def _from_run(workdir: Path, latest: bool, build: Build | None) -> PretrainedModel:
     checkpoints = Checkpoints(workdir)
     newest, record = newest_record(workdir)
     if (best := record.best) and not latest:
@@ -54,8 +66,8 @@ def _from_run(workdir: Path, latest: bool) -> PretrainedModel:
         log.info(f"Using the latest checkpoint, {folder.name}.")
     config = record.config()
     architecture = Architecture(config.model.name, config.model.stem, config.model.width)
-    shapes = variable_shapes(architecture.build(len(record.classes)))
-    like = TrainState.initial(zeros_of(shapes), build_optimizer(config.optimizer))
+    shapes = variable_shapes(architecture.model(len(record.classes), build, config.val_size))
+    like = TrainState(shapes["params"], shapes["batch_stats"], opt_state=None)
     try:
         if folder != newest:  # which has been verified
             checkpoints.read_record(folder)
@@ -68,13 +80,14 @@ def _from_run(workdir: Path, latest: bool) -> PretrainedModel:
     digest = record.data.get("validation file names")
     return PretrainedModel(
         architecture,
-        {"params": state.params, "batch_stats": state.batch_stats},
+        state.variables,
         record.classes,
         tuple(imagenet.get(name, name) for name in record.classes),
         Preprocessing(size, short_side, pixel_range=record.pixel_range),
         Holdout(config.data.holdout, digest) if digest else None,
         seen=record.seen,
         splits=config.data.splits,
+        build=build,
     )
 
 

@@ -26,33 +26,7 @@ from resnet_jax.training.trace_window import TraceWindow
 log = logging.getLogger(__name__)
 
 
-class Keeper:
-    """What the loop asks of a work folder. This one keeps nothing."""
-
-    def watching(self, steps_done: Callable[[], int]) -> contextlib.AbstractContextManager[None]:
-        """Around the run."""
-        return contextlib.nullcontext()
-
-    def describe(self, record: RunRecord) -> None:
-        """Write down the settings, and what they came to."""
-
-    def before_step(self, number: int, drain: Callable[[], None]) -> None:
-        """`drain` waits for the steps before this one."""
-
-    def save_is_due(self) -> bool:
-        return False
-
-    def save(self, trees: TrainState, record: RunRecord) -> None:
-        """Start saving a copy of the state, which may still be on its way to being computed."""
-
-    def wait(self) -> None:
-        """Until all is on the disk."""
-
-    def log_epoch(self, record: RunRecord, skipped: Sequence[str]) -> str | None:
-        """May return a sentence for the user."""
-
-
-class WorkFolder(Keeper):
+class WorkFolder:
     """Entering checks the folder and takes the lock. `begin` is the first to write more."""
 
     def __init__(self, path: Path, config: Config, stop: PreemptionHandler) -> None:
@@ -84,7 +58,7 @@ class WorkFolder(Keeper):
     def has_lost_its_checkpoints(self) -> bool:
         return logs.has_epochs(self.path) and not self._checkpoints.newest_first()
 
-    def make_room(self) -> None:
+    def archive(self) -> None:
         """Move the folder's run to `earlier/<n>/`, unless this job began it before a restart."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             job = json.loads((self.path / paths.RUN_CONFIG).read_bytes())["resolved"]["job"]
@@ -98,15 +72,17 @@ class WorkFolder(Keeper):
         run_files.remove_leftovers(self.path)
         self._checkpoints.prune(record)
         if not record.is_over(self._config):
-            self.describe(record)
+            self.write_config(record)
         self._logs = logs.Logs(self.path, record.history)
 
-    def describe(self, record: RunRecord) -> None:
+    def write_config(self, record: RunRecord) -> None:
+        """The settings, and what they came to."""
         fields = {"format_version": paths.RUN_CONFIG_VERSION, **as_dict(self._config)}
         fields["resolved"] = {
             "kernels": record.kernels,
             "num_classes": len(record.classes),
             "job": slurm.submission(),
+            "custom_parts": self._config.custom_parts,
             "changes": record.notes,
             "best_from": record.best_from,
             "memory_plan": record.conditions.get(MEMORY_PLAN),
@@ -114,12 +90,16 @@ class WorkFolder(Keeper):
         paths.write_text(self.path / paths.RUN_CONFIG, json.dumps(fields, indent=2) + "\n")
 
     @contextlib.contextmanager
-    def watching(self, steps_done: Callable[[], int]) -> Iterator[None]:
-        with system_log(self.path, steps_done), self._trace:
-            yield
+    def monitored(self, offset: int, done: int) -> Iterator[Callable[[int, TrainState], None]]:
+        """The system log, and the trace of some steps. Call the result before each step."""
 
-    def before_step(self, number: int, drain: Callable[[], None]) -> None:
-        self._trace.before_step(number, drain)
+        def before_step(number: int, state: TrainState) -> None:
+            nonlocal done
+            done = number + offset
+            self._trace.before_step(done, state.step.block_until_ready)
+
+        with system_log(self.path, lambda: done), self._trace:
+            yield before_step
 
     def save_is_due(self) -> bool:
         """True once in each interval. Raises the error of a save that has failed."""
@@ -133,6 +113,7 @@ class WorkFolder(Keeper):
         return due
 
     def save(self, trees: TrainState, record: RunRecord) -> None:
+        """Start saving a copy of the state, which may still be on its way to being computed."""
         self.wait()
         self._saved_at = time.monotonic()
         self._saving = self._thread.submit(self._write, trees, record)
@@ -143,6 +124,7 @@ class WorkFolder(Keeper):
             saving.result()
 
     def log_epoch(self, record: RunRecord, skipped: Sequence[str]) -> str | None:
+        """May return a sentence for the user."""
         self._lock.require_held()
         self._logs.add_latest(record.history)
         return self._logs.add_skipped(skipped)

@@ -14,8 +14,8 @@ from resnet_jax.weights.pretrained import PretrainedModel
 
 def as_two_classes(trained: PretrainedModel) -> PretrainedModel:
     """Any other model is returned as it is."""
-    head = trained.variables["params"]["head"]
-    if head["bias"].shape != (1,) or trained.task == "regression":
+    head = trained.variables["params"].get("head")
+    if trained.build or head["bias"].shape != (1,) or trained.task == "regression":
         return trained
     head = {name: np.concatenate([np.zeros_like(v), v], axis=-1) for name, v in head.items()}
     return dataclasses.replace(

@@ -20,6 +20,7 @@ from resnet_jax.storage import paths
 from resnet_jax.weights import binary, model_config, names
 from resnet_jax.weights.pretrained import (
     Architecture,
+    Build,
     Holdout,
     Preprocessing,
     PretrainedModel,
@@ -60,20 +61,24 @@ def write_weights(trained: PretrainedModel, path: Path) -> None:
     metadata |= {
         key: json.dumps(value, default=dataclasses.asdict) for key, value in described.items()
     }
-    data = safetensors.numpy.save(names.to_torch(binary.stored_variables(trained)), metadata)
+    data = safetensors.numpy.save(
+        names.to_tensors(binary.stored_variables(trained), trained.architecture), metadata
+    )
     paths.write_bytes(path, data, durable=True)
 
 
-def read_weights(path: Path, source: str | None = None) -> PretrainedModel:
+def read_weights(
+    path: Path, source: str | None = None, build: Build | None = None
+) -> PretrainedModel:
     """Another library's file is described by the `config.json` beside it, if there is one."""
     source = source or str(path)
     tensors, metadata = _read(path, source)
     if metadata.get("producer") == PRODUCER:
-        return binary.as_two_classes(_ours(tensors, metadata, source))
+        return binary.as_two_classes(_ours(tensors, metadata, source, build))
     tensors = names.as_torchvision(tensors, source)
     architecture, count = names.recognise(tensors)
     stated = model_config.read_config(path.parent, count, source)
-    variables = names.from_torch(tensors, architecture, count, source)
+    variables = names.from_tensors(tensors, architecture, architecture.model(count, build), source)
     return binary.as_two_classes(PretrainedModel(architecture, variables, **stated._asdict()))
 
 
@@ -118,7 +123,9 @@ def _read(path: Path, source: str) -> tuple[names.Tensors, dict[str, str]]:
     return tensors, metadata
 
 
-def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> PretrainedModel:
+def _ours(
+    tensors: names.Tensors, metadata: dict[str, str], source: str, build: Build | None
+) -> PretrainedModel:
     def field(key: str, kind: Any) -> Any:
         try:
             return msgspec.convert(json.loads(metadata[key]), kind)
@@ -135,11 +142,20 @@ def _ours(tensors: names.Tensors, metadata: dict[str, str], source: str) -> Pret
         raise InputError(f"The metadata of {source} describes no classifier that this release has.")
     task: Task = field("task", Task) if version > 1 else "classes"
     outputs = 1 if (task, len(classes)) == ("binary", 2) else len(classes)
-    variables = names.from_torch(tensors, architecture, outputs, source)
     preprocessing, holdout = field("preprocessing", Preprocessing), field("holdout", Holdout | None)
+    model = architecture.model(outputs, build, preprocessing.size)
+    variables = names.from_tensors(tensors, architecture, model, source)
     if version == 1:
         preprocessing = dataclasses.replace(preprocessing, pixel_range=SIXTEEN_BITS)
     seen = field("seen", Seen | None) if version > 1 else None
     return PretrainedModel(
-        architecture, variables, classes, class_names, preprocessing, holdout, task, seen
+        architecture,
+        variables,
+        classes,
+        class_names,
+        preprocessing,
+        holdout,
+        task,
+        seen,
+        build=build,
     )

@@ -11,7 +11,7 @@ import msgspec
 
 from input_pipeline.class_names import imagenet_classes, is_imagenet_list
 from resnet_jax.errors import InputError
-from resnet_jax.models.fused_resnet import ARCHITECTURES
+from resnet_jax.models.resnet import ARCHITECTURES
 from resnet_jax.weights.pretrained import Interpolation, Preprocessing, Task
 
 CONFIG = "config.json"

@@ -8,8 +8,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from resnet_jax.errors import InputError
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
-from resnet_jax.models.initializers import Variables, variable_shapes
+from resnet_jax.models.initializers import Variables
+from resnet_jax.models.registry import Model, variable_shapes
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.networks import CUSTOM
 from resnet_jax.text import first_few
 from resnet_jax.weights.pretrained import Architecture
 
@@ -27,6 +29,14 @@ _LISTED = 12
 Tensors = dict[str, np.ndarray]
 
 
+def to_tensors(variables: Variables, architecture: Architecture) -> Tensors:
+    """A user's own network keeps Flax's names and layouts. Any other gets PyTorch's."""
+    if architecture.name == CUSTOM:
+        flat = flatten_dict(variables, sep="/")
+        return {name: np.array(value, np.float32, order="C") for name, value in flat.items()}
+    return to_torch(variables)
+
+
 def to_torch(variables: Variables) -> Tensors:
     tensors = {}
     for _, name, value in _named(variables):
@@ -36,12 +46,14 @@ def to_torch(variables: Variables) -> Tensors:
     return tensors
 
 
-def from_torch(
-    tensors: Tensors, architecture: Architecture, classes: int, source: str
+def from_tensors(
+    tensors: Tensors, architecture: Architecture, model: Model, source: str
 ) -> Variables:
     """Every tensor must be there, with its shape, and no other."""
-    places = list(_named(variable_shapes(architecture.build(classes))))
-    shapes = {name: tuple(a.shape[n] for n in _torch_axes(a.ndim)) for _, name, a in places}
+    like, is_custom = variable_shapes(model), architecture.name == CUSTOM
+    own = ((path, "/".join(path), leaf) for path, leaf in flatten_dict(like).items())
+    places, axes = (list(own), range) if is_custom else (list(_named(like)), _torch_axes)
+    shapes = {name: tuple(a.shape[n] for n in axes(a.ndim)) for _, name, a in places}
     counters = {name.replace("running_var", COUNTER) for name in shapes}
     faults = {
         "Missing": [name for name in shapes if name not in tensors],
@@ -57,6 +69,8 @@ def from_torch(
         "Not finite": [name for name, value in tensors.items() if not np.isfinite(value).all()],
     }
     lines = [f"  {kind}: {first_few(of, _LISTED, '; ')}" for kind, of in faults.items() if of]
+    if lines and is_custom:
+        raise InputError("\n".join([f"{source} does not fit the recipe's model:", *lines]))
     if lines:
         raise InputError(
             f"{source} does not fit {architecture.name}, the nearest network:\n"
@@ -64,8 +78,10 @@ def from_torch(
             + "\nGive the whole weights of a plain ResNet, from torchvision, timm or transformers."
         )
     flat = {
-        path: np.transpose(tensors[name], np.argsort(_torch_axes(like.ndim))).astype("f4", "C")
-        for path, name, like in places
+        path: np.transpose(tensors[name], np.argsort(axes(leaf.ndim)).tolist()).astype(
+            leaf.dtype, "C"
+        )
+        for path, name, leaf in places
     }
     return {"batch_stats": {}, **unflatten_dict(flat)}
 

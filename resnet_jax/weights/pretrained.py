@@ -1,19 +1,20 @@
 """A trained classifier, wherever it came from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import numpy as np
 from msgspec import Meta
 
 from input_pipeline.depth import PixelRange, describe_range
 from input_pipeline.fingerprint import Seen
-from resnet_jax.config import Config, ModelConfig
+from resnet_jax.config import Config, DataConfig, ModelConfig
+from resnet_jax.errors import InputError
 from resnet_jax.models.initializers import Variables
-from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import Model, build_model
-from resnet_jax.networks import MEAN_RGB, STD_RGB
+from resnet_jax.models.registry import Model, inference_model
+from resnet_jax.networks import CUSTOM, MEAN_RGB, STD_RGB
 
+Build = Callable[[int, Any], Any]
 Pixels = Annotated[int, Meta(ge=1, le=8192)]
 Positive = Annotated[float, Meta(gt=0)]
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -56,10 +57,22 @@ class Architecture:
     stem: Literal["imagenet", "small"] = "imagenet"
     width: Annotated[int, Meta(ge=1, le=1024)] = 64
 
-    def build(self, num_classes: int) -> Model:
-        """For inference, in float32."""
-        config = Config(model=ModelConfig(self.name, stem=self.stem, width=self.width))  # type: ignore[arg-type]
-        return build_model(config, num_classes, ReferenceLayers(np.float32, train=False))
+    def model(self, num_classes: int, build: Build | None = None, image_size: int = 224) -> Model:
+        """For inference, in float32. A user's own network needs the recipe's `build`."""
+        if self.name == CUSTOM and not build:
+            raise InputError(
+                "These weights are of a recipe's own model, whose code is never run from a work "
+                "folder or a weights file. Give that recipe with --config RECIPE."
+            )
+        if build and self.name != CUSTOM:
+            raise InputError(
+                f"These weights are of {self.name}, but the recipe builds its own model."
+            )
+        name: Any = self.name
+        model = ModelConfig(name, build=build, stem=self.stem, width=self.width)
+        return inference_model(
+            Config(model=model, data=DataConfig(image_size=image_size)), num_classes
+        )
 
 
 @dataclass(frozen=True)
@@ -87,3 +100,8 @@ class PretrainedModel:
     seen: Seen | None = None
     splits: str | None = None
     """The run's `data.splits`."""
+    build: Build | None = None
+    """The recipe's, for a network of the user's own."""
+
+    def model(self) -> Model:
+        return self.architecture.model(len(self.classes), self.build, self.preprocessing.size)

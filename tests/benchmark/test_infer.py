@@ -13,9 +13,9 @@ from resnet_jax.config import Config, override
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import WIDEN, plain_reference
 from resnet_jax.models.folded_layers import FastFoldedLayers, FoldedLayers, ProductLayers
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.timing import Method, Timing
 
 ONCE = Method(1, 1)

@@ -97,7 +97,7 @@ def test_the_train_step_keeps_a_fence_on_each_device(monkeypatch):
     monkeypatch.setattr(stepping, "keep_room", fence)
     config = small_config(model__name="alexnet", model__width=1, data__image_size=63)
     step = stepping.TrainStep(config, 3, mesh := data_mesh(8))
-    step.compile(step.load(step.initial_state()))
+    step.compile(step.shard(step.initial_state()))
     assert len(pool.blocks) == mesh.size
     # A copy of the weights and the momentum, and a device's share of twelve batches.
     assert min(asked) >= 8 * step.parameter_count + 12 * 8 // mesh.size * 63 * 63 * 3

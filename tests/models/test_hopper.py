@@ -18,16 +18,16 @@ from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
 from resnet_jax.models import kernel_plan as kernels
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck, ResNet
+from resnet_jax.models.fused_resnet import ResNet
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
 from resnet_jax.models.hopper_plan import HopperPlan
-from resnet_jax.models.initializers import init_variables, variable_shapes
+from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
 from resnet_jax.models.layers import ReferenceLayers
+from resnet_jax.models.registry import variable_shapes
 from resnet_jax.models.remat import Remat
-from resnet_jax.sweep.image_steps import SharedStep
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.optimizer import Schedule
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import ROOT, small_config
 
@@ -184,8 +184,10 @@ def test_vectorised_members_of_a_sweep_do_without_the_kernels(monkeypatch):
     monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda device: H200)
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (Bottleneck, (1, 0, 0, 0)))
     config = small_config(model__kernels="hopper", model__width=64, precision="bf16")
-    step = SharedStep(config, 2, data_mesh(8, 1))
-    assert [step.plan.name, step.vectorisable().plan.name] == ["hopper", "xla"]
+    assert [TrainStep(config, 2, data_mesh(8, 1), members=n).plan.name for n in (0, 2)] == [
+        "hopper",
+        "xla",
+    ]
 
 
 def test_kernels_that_do_not_compile_say_how_to_do_without(monkeypatch):
@@ -195,7 +197,7 @@ def test_kernels_that_do_not_compile_say_how_to_do_without(monkeypatch):
     config = small_config(model__kernels="hopper", model__width=64, precision="bf16")
     step = TrainStep(config, 2, Mesh(jax.devices("cpu")[:1], (DATA_AXIS,)))
     with pytest.raises(RunError, match=f"{tables.VARIABLE}=none"):
-        step.compile(step.load(step.initial_state()))
+        step.compile(step.shard(step.initial_state()))
     monkeypatch.setenv(tables.VARIABLE, "none")
     assert tables.load_table(H200.name) == TileTable()
 
@@ -273,12 +275,10 @@ def test_the_bf16_gradient_is_no_further_from_fp32_than_stock_flaxs(batch, size)
             lambda path, p: p * 0.1 if path[-2].key == "norm3" else p, state.params
         )
         state = state._replace(params=params)
-        compiled = step.compile(step.load(state))
-        schedule = jax.device_put(Schedule.constant(0), step.replicated)
+        compiled = step.compile(step.shard(state))
         for inputs in batches:
-            window = [np.stack([x] * step.plan.window) for x in inputs]
-            compiled.show(*jax.device_put(window, step.window_sharding))
-            momentum = jax.tree.leaves(step.trees(compiled(step.load(state), schedule)).opt_state)
+            after = compiled(step.shard(state), step.constant_rate(0), step.repeated(inputs))
+            momentum = jax.tree.leaves(step.unshard(after).opt_state)
             yield np.concatenate([np.ravel(leaf) for leaf in momentum])
 
     exact = list(gradients("reference", "fp32"))

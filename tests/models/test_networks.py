@@ -9,9 +9,9 @@ from resnet_jax.models import inception
 from resnet_jax.models.convnet import Block, dropout
 from resnet_jax.models.cost import model_cost
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.initializers import init_variables, variable_shapes
+from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model
+from resnet_jax.models.registry import build_model, variable_shapes
 from resnet_jax.models.ssd import default_boxes
 from resnet_jax.networks import NETWORKS
 from tests.compare import assert_same_function, assert_trees_close

@@ -4,10 +4,10 @@ import pytest
 
 from resnet_jax.config import Config, ModelConfig, override
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.initializers import init_variables, variable_shapes
+from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model
+from resnet_jax.models.registry import build_model, variable_shapes
 from resnet_jax.training.objective import cross_entropy
 from tests.compare import assert_trees_close
 from tests.models.torchvision_weights import as_torchvision, load_into, state_of

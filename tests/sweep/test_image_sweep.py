@@ -10,12 +10,12 @@ import resnet_jax
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted
-from resnet_jax.models.fused_resnet import ARCHITECTURES
+from resnet_jax.models.resnet import ARCHITECTURES
 from resnet_jax.sweep import image_loops, image_sweep, strategies
-from resnet_jax.sweep.image_steps import SharedStep
 from resnet_jax.sweep.members import Member, Options
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.run import sweep
+from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.trained import load_pretrained
 from tests.training.small import small_config
 
@@ -32,8 +32,10 @@ def members(small_set):
     config = small_config(data__path=str(small_set), precision="fp32", epochs=2, augment__erase=0.5)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(ARCHITECTURES, "resnet18", (ARCHITECTURES["resnet18"][0], (1, 0, 0, 0)))
-        shared = functools.cache(lambda classes, mesh: SharedStep(config, classes, mesh))
-        patch.setattr(image_loops, "SharedStep", lambda _, *rest: shared(*rest))
+        shared = functools.cache(lambda *given, **options: TrainStep(config, *given, **options))
+        patch.setattr(
+            image_loops, "TrainStep", lambda _, *rest, **options: shared(*rest, **options)
+        )
         yield [Member(n, override(config, changes)) for n, changes in enumerate(CHANGES)]
 
 
@@ -83,7 +85,7 @@ def test_only_a_sweeps_own_members_stand_in_for_the_weights(members, looped, tmp
 def test_members_fine_tune_a_frozen_backbone_on_growing_images(
     looped, members, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(image_loops, "SharedStep", SharedStep)
+    monkeypatch.setattr(image_loops, "TrainStep", TrainStep)
     source = f"{looped.workdir}/members/0"
     changes = {"model.weights": source, "model.freeze_backbone": True, "model.width": 9}
     config = override(members[1].config, changes | {"resizing.start": 8})

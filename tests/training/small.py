@@ -33,16 +33,17 @@ def small_config(**changes):
 
 PAUSE = """
 import os, sys, time
-from resnet_jax.training.loop import Loop
+from resnet_jax.cluster.preemption import current
+from resnet_jax.training.batches import TrainBatches
 
-def advance(self, advance=Loop.advance):
-    if self._position == 7 and {}:
+def is_due(self, number, is_due=TrainBatches.is_due):
+    if number == 7 and {} and not current().reason():
         print("Paused", file=sys.stderr, flush=True)
-        while not self._stop.reason():
+        while not current().reason():
             time.sleep(0.01)
-    advance(self)
+    return is_due(self, number)
 
-Loop.advance = advance
+TrainBatches.is_due = is_due
 """
 
 

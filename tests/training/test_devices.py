@@ -27,9 +27,9 @@ def update(devices, **changes):
     images = rng.integers(0, 256, (1, 16, 32, 32, 3)) * np.linspace(0.3, 1, 16)[:, None, None, None]
     batch = images.astype(np.uint8), rng.integers(0, 3, (1, 16), np.int32)
     before = step.initial_state()
-    compiled = step.compile(loaded := step.load(before))
-    compiled.show(*jax.device_put(batch, step.window_sharding))
-    after = jax.device_get(step.trees(compiled(loaded, Schedule.constant(1))))
+    compiled = step.compile(loaded := step.shard(before))
+    batch = jax.device_put(batch, step.window_sharding)
+    after = jax.device_get(step.unshard(compiled(loaded, step.constant_rate(1), batch)))
     changed = jax.tree.map(lambda new, old: np.ravel(new - old), after[:2], before[:2])
     return [np.concatenate(jax.tree.leaves(part)) for part in changed]
 
@@ -40,7 +40,7 @@ def error(found, expected):
 
 
 def compare_four_devices_with_one():
-    from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
+    from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 
     ARCHITECTURES["resnet50"] = (
         Bottleneck,
@@ -60,7 +60,7 @@ def test_four_devices_with_sync_norm_match_one():
 
 
 def test_accumulating_two_parts_matches_two_devices(monkeypatch):
-    from resnet_jax.models.fused_resnet import ARCHITECTURES, BasicBlock
+    from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock
 
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (BasicBlock, (1, 1, 1, 1)))
     in_parts = update(1, optimizer__accumulate=2, augment__mixup=1)
@@ -74,7 +74,7 @@ def test_the_rate_scales_with_the_batch():
 
 def test_resnet50_exchanges_all_its_gradients_in_three_all_reduces():
     step = TrainStep(small_config(model__name="resnet50", model__width=64), 1000, data_mesh(8))
-    hlo = step.lower(step.load(step.initial_state())).as_text("hlo")
+    hlo = step.lower(step.shard(step.initial_state())).as_text("hlo")
     sizes = [int(size) for size in re.findall(r"f32\[(\d+)\]\S* all-reduce\(", hlo)]
     assert len(sizes) == hlo.count(" all-reduce(") == 3
     # torchvision's counts, the loss, the accuracy, and the gap that aligns the head's 1,000 biases

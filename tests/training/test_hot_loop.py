@@ -64,7 +64,7 @@ def test_waiting_counts_only_while_the_device_is_idle(device_is_idle):
     with Prefetcher(slow(), jax.sharding.SingleDeviceSharding(jax.devices()[0])) as feed:
         labels = [int(feed.next(Result(0, device_is_idle))[1][0]) for _ in range(4)]
     assert labels == [0, 1, 2, 3]
-    assert (feed.starved_seconds > 0) == device_is_idle
+    assert (feed.data_wait_seconds > 0) == device_is_idle
 
 
 @pytest.mark.parametrize("asks", [True, False])

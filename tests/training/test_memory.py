@@ -19,12 +19,12 @@ from resnet_jax.gpu.allocator import GIB
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.fused_resnet import Bottleneck, Stage
+from resnet_jax.models.fused_resnet import Stage
 from resnet_jax.models.remat import Remat
+from resnet_jax.models.resnet import Bottleneck
 from resnet_jax.profiling import hlo
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.memory import Fit, MemoryEstimate, MemoryPlan, choose_plan
-from resnet_jax.training.optimizer import Schedule
+from resnet_jax.training.memory import MemoryEstimate, MemoryPlan, MemoryUse, choose_plan
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import small_config
 
@@ -37,8 +37,8 @@ class Compiler:
 
     def __call__(self, config, plan):
         self.asked.append(plan)
-        kept = (1 - plan.recompute.blocks / 34) / (1 + plan.recompute.offload)
-        scratch = 1 + config.batch_size / 16 * kept / plan.parts
+        kept = (1 - plan.remat.blocks / 34) / (1 + plan.remat.offload)
+        scratch = 1 + config.batch_size / 16 * kept / plan.microbatches
         return MemoryEstimate(
             GIB, config.batch_size * GIB / 1024, GIB * scratch if scratch < self._most else np.inf
         )
@@ -117,8 +117,8 @@ def test_recomputed_blocks_need_less_memory_for_the_same_gradients_and_statistic
     ("name", "plan"),
     [
         ("vgg16", MemoryPlan(4)),
-        ("resnet50", MemoryPlan(recompute=Remat(9))),
-        ("resnet50", MemoryPlan(recompute=Remat(9, offload=True))),
+        ("resnet50", MemoryPlan(remat=Remat(9))),
+        ("resnet50", MemoryPlan(remat=Remat(9, offload=True))),
     ],
     ids=str,
 )
@@ -130,12 +130,10 @@ def test_a_plan_gives_the_plain_steps_gradients_on_the_card(name, plan):
 
     def gradient(plan):
         step = TrainStep(override(config, {"optimizer.weight_decay": 0}), 10, data_mesh(8, 1))
-        step._fit = Fit(plan, 0, None)
-        compiled = step.compile(loaded := step.load(step.initial_state()))
-        window = [np.stack([x] * step.plan.window) for x in batch]
-        compiled.show(*jax.device_put(window, step.window_sharding))
-        after = compiled(loaded, jax.device_put(Schedule.constant(0), step.replicated))
-        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(step.trees(after).opt_state)])
+        step.memory = MemoryUse(plan, 0, None)
+        compiled = step.compile(state := step.shard(step.initial_state()))
+        after = compiled(state, step.constant_rate(0), step.repeated(batch))
+        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(step.unshard(after).opt_state)])
 
     assert relative_error(gradient(plan), gradient(MemoryPlan())) < 0.02
 

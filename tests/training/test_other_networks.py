@@ -18,7 +18,6 @@ from resnet_jax.models.convnet import dropout
 from resnet_jax.models.ssd import Detections, default_boxes
 from resnet_jax.timing import Method
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.tasks import Detection
 from tests.compare import assert_trees_close
 from tests.training.small import small_config, weights_of
@@ -40,14 +39,13 @@ def alexnet(**changes):
 
 
 def after_two_steps(config, devices):
-    """The compiled step, its loaded state, and what the steps have added to the state."""
+    """The step, its sharded state, and what the steps have added to the state."""
     step = TrainStep(config, 3, data_mesh(config.batch_size, devices))
-    compiled = step.compile(loaded := step.load(before := step.initial_state()))
-    batch = [array[None] for array in Workload(config, 3, Method()).synthetic_batch()]
-    compiled.show(*jax.device_put(batch, step.window_sharding))
+    compiled = step.compile(loaded := step.shard(before := step.initial_state()))
+    batch = step.repeated(Workload(config, 3, Method()).synthetic_batch())
     for _ in range(2):
-        loaded = compiled(loaded, Schedule.constant(0.5))
-    return compiled, loaded, jax.tree.map(np.subtract, jax.device_get(step.trees(loaded)), before)
+        loaded = compiled(loaded, step.constant_rate(0.5), batch)
+    return step, loaded, jax.tree.map(np.subtract, jax.device_get(step.unshard(loaded)), before)
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +63,11 @@ def test_a_parameter_server_holds_half_on_each_of_two_devices_and_learns_the_sam
 
 
 def test_under_a_limit_a_step_takes_micro_batches_and_learns_the_same(stock):
-    limit = 0.95 * stock[0].fit.needed_bytes
+    limit = 0.95 * stock[0].memory.needed_bytes
     config = alexnet(model__kernels="reference", batch_size=64, memory__limit_gib=limit / 2**30)
-    compiled, _, change = after_two_steps(config, 1)
-    assert compiled.fit.plan.parts > 1
-    assert compiled.fit.needed_bytes <= limit
+    step, _, change = after_two_steps(config, 1)
+    assert step.memory.plan.microbatches > 1
+    assert step.memory.needed_bytes <= limit
     assert_trees_close(change, stock[2], 1e-3)
 
 
@@ -108,7 +106,7 @@ def test_the_detectors_loss_over_two_devices_is_the_peers_over_the_whole_batch(t
 
     config = small_config(model__name="ssd300", data__image_size=300, batch_size=2)
     step, rng = TrainStep(config, 3, data_mesh(2, 2)), np.random.default_rng(0)
-    assert "stablehlo.sort" in step.lower(step.load(step.initial_state())).as_text()
+    assert "stablehlo.sort" in step.lower(step.shard(step.initial_state())).as_text()
     images, labels, boxes = Workload(config, 3, Method()).synthetic_batch()
     found = Detections(*(rng.standard_normal((2, 8732, n), np.float32) for n in (3, 4)))
     task = Detection(types.SimpleNamespace(apply=lambda found, images: found))

@@ -7,7 +7,7 @@ import pytest
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.models.fused_resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.recipes import load_recipe
 from resnet_jax.weights.file import write_weights
 from resnet_jax.weights.pretrained import Architecture

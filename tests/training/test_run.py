@@ -13,7 +13,7 @@ from resnet_jax.config import EarlyStoppingConfig, override
 from resnet_jax.errors import RunError
 from resnet_jax.training import display
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.evaluate import Scores
+from resnet_jax.training.evaluate import EvalMetrics
 from resnet_jax.training.history import should_stop_early
 from tests.datasets import snapshot
 from tests.models.torchvision_weights import load_into
@@ -87,13 +87,13 @@ def test_a_run_moves_to_other_kernels_and_stops_early(copy, monkeypatch, capsys)
 
 
 def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_checkpoint(copy, tmp_path, monkeypatch):
-    before, load = snapshot(tmp_path / "run" / "checkpoints"), TrainStep.load
+    before, load = snapshot(tmp_path / "run" / "checkpoints"), TrainStep.shard
 
     def load_poisoned(self, state):
         state.params["head"]["bias"] = np.full(3, np.nan, np.float32)
         return load(self, state)
 
-    monkeypatch.setattr(TrainStep, "load", load_poisoned)
+    monkeypatch.setattr(TrainStep, "shard", load_poisoned)
     with pytest.raises(RunError, match="since step 16"):
         resnet_jax.train(override(copy, {"epochs": 4}))
     assert snapshot(tmp_path / "run" / "checkpoints") == before
@@ -103,8 +103,12 @@ def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_checkpoint(copy, tmp_
 def test_weights_that_validate_to_nan_are_never_saved(copy, tmp_path, monkeypatch, bad_epochs):
     epochs = iter(range(4, 7))
     monkeypatch.setattr(
-        "resnet_jax.training.loop.Evaluator.__call__",
-        lambda *_: Scores(15, np.nan, 1, 1) if next(epochs) in bad_epochs else Scores(15, 1, 0, 0),
+        "resnet_jax.training.evaluate.Evaluator.__call__",
+        lambda *_: (
+            EvalMetrics(15, np.nan, 1, 1)
+            if next(epochs) in bad_epochs
+            else EvalMetrics(15, 1, 0, 0)
+        ),
     )
     config = override(copy, {"epochs": 6})
     if bad_epochs == {4}:

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import optax
@@ -20,18 +22,16 @@ class Stepper:
     def __init__(self, config, devices=1):
         self.step = TrainStep(config, CLASSES, data_mesh(config.batch_size, devices))
         self.initial = self.step.initial_state()
-        self.compiled = self.step.compile(self.step.load(self.initial))
+        self.compiled = self.step.compile(self.step.shard(self.initial))
 
     def run(self, batches, state=None):
         step = self.step
-        loaded = step.load(state or self.initial)
-        schedule = jax.device_put(Schedule.constant(RATE), step.replicated)
+        loaded = step.shard(state or self.initial)
         for batch in batches:
-            window = [np.stack([array] * step.plan.window) for array in batch]
-            self.compiled.show(*jax.device_put(window, step.window_sharding))
-            before, loaded = loaded, self.compiled(loaded, schedule)
+            before = loaded
+            loaded = self.compiled(loaded, step.constant_rate(RATE), step.repeated(batch))
             assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
-        return jax.device_get((step.trees(loaded), loaded.latest))
+        return jax.device_get((step.unshard(loaded), loaded.latest))
 
     def change(self, state):
         pairs = zip(*map(jax.tree.leaves, (state.params, self.initial.params)), strict=True)
@@ -133,15 +133,19 @@ def test_fp16_skips_a_step_that_overflows_and_unscales_one_that_does_not():
 
 
 @pytest.mark.parametrize(
-    ("precision", "present", "absent"),
-    [("fp32", "HIGHEST", "bf16"), ("tf32", "xf32", "HIGHEST"), ("bf16", "xbf16", "HIGHEST")],
+    ("precision", "operands", "passes"),
+    [("fp32", "f32", "HIGHEST"), ("tf32", "f32", "DEFAULT"), ("bf16", "bf16", "DEFAULT")],
 )
-def test_precision_reaches_every_convolution(precision, present, absent):
+def test_precision_reaches_every_convolution(precision, operands, passes):
+    """With float32 operands, DEFAULT is what lets a card use TF32. It is never inherited."""
     step = TrainStep(small_config(precision=precision), CLASSES, data_mesh(8))
-    program = step.lower(step.load(step.initial_state())).as_text()
+    with jax.default_matmul_precision("high"):
+        program = step.lower(step.shard(step.initial_state())).as_text()
     convolutions = [line for line in program.splitlines() if "stablehlo.convolution" in line]
     assert len(convolutions) > 40
-    assert all(present in line and absent not in line for line in convolutions)
+    for line in convolutions:
+        assert re.findall(r"precision (\w+)", line) == [passes] * 2
+        assert re.findall(r"x([a-z]+\d+)>", line)[:2] == [operands] * 2
 
 
 @pytest.mark.gpu
@@ -163,11 +167,11 @@ def test_schedule_matches_optax_and_shortens_its_warmup(epochs, warmup_steps):
         0.4 / (warmup_steps + 1), 0.4, warmup_steps, 10 * epochs
     )
     steps = np.arange(10 * epochs)
-    np.testing.assert_allclose(schedule.rate(steps), expected(steps), atol=1e-6)
+    np.testing.assert_allclose(schedule(steps), expected(steps), atol=1e-6)
 
 
 def test_a_run_of_one_step_has_the_full_rate():
-    assert Schedule.of(small_config(epochs=1), 1).rate(0, np) == pytest.approx(0.02)
+    assert Schedule.of(small_config(epochs=1), 1)(0) == pytest.approx(0.02)
 
 
 def test_label_rank_matches_a_stable_sort_and_never_rewards_nan():

@@ -3,6 +3,7 @@ import pytest
 from resnet_jax.errors import InputError
 from resnet_jax.storage import store
 from resnet_jax.training import trained
+from resnet_jax.training.record import RunRecord
 
 
 def test_each_checkpoint_that_is_read_is_verified_once(finished, monkeypatch):
@@ -17,6 +18,6 @@ def test_each_checkpoint_that_is_read_is_verified_once(finished, monkeypatch):
     monkeypatch.setattr(store, "damage", damage)
     trained.load_pretrained(result.workdir, latest=True)
     assert verified == [newest.step]
-    monkeypatch.setattr(trained, "best_epoch", lambda history: second)
+    monkeypatch.setattr(RunRecord, "best", second)
     with pytest.raises(InputError, match="damaged or gone: a file has changed"):
         trained.load_pretrained(result.workdir)

@@ -41,7 +41,7 @@ def test_torchvision_loads_an_export_strictly_and_gives_the_same_logits(torch, t
     theirs.load_state_dict(tensors, strict=True)
     images = np.random.default_rng(0).standard_normal((2, 40, 33, 3), np.float32)
     with jax.default_matmul_precision("highest"):
-        logits = jax.jit(trained.architecture.build(1000).apply)(trained.variables, images)
+        logits = jax.jit(trained.architecture.model(1000).apply)(trained.variables, images)
     assert_trees_close(
         logits, theirs(torch.tensor(images).permute(0, 3, 1, 2)).detach().numpy(), 1e-4
     )
