@@ -25,10 +25,9 @@ from resnet_jax.console import LossyStream, PlainConsole, discard
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.networks import takes_tables
 from resnet_jax.recipes import load_recipe, recipe_names
-from resnet_jax.report import recognise
 from resnet_jax.report.document import Document
 from resnet_jax.report.terminal import print_document
-from resnet_jax.storage import outputs
+from resnet_jax.storage import outputs, own_reports
 from resnet_jax.text import did_you_mean, printable
 
 _FLAGS = {
@@ -308,7 +307,7 @@ def check_documents(
     if len({path.resolve() for path in named}) < len(named):
         raise InputError("Two outputs have the same name. Give each its own.")
     if args.html:
-        args.guard.check(args.html, "--html", recognise.is_page)
+        args.guard.check(args.html, "--html", own_reports.is_page)
     if args.export:
         args.guard.check_folder(args.export, "--export")
         names = [f"{key}.csv" for key in tables]
@@ -318,7 +317,7 @@ def check_documents(
 
 def _check_export(args: argparse.Namespace, files: dict[str, bytes]) -> None:
     for name, data in files.items():
-        is_report = recognise.table_like(data) if name.endswith(".csv") else recognise.is_figure
+        is_report = own_reports.table_like(data) if name.endswith(".csv") else own_reports.is_figure
         args.guard.check(args.export / name, "--export", is_report)
 
 
@@ -337,7 +336,7 @@ def publish(document: Document, args: argparse.Namespace, *, whole: bool = False
     if args.html:
         from resnet_jax.report.page import render_page
 
-        args.guard.check(args.html, "--html", recognise.is_page)  # hours may have passed
+        args.guard.check(args.html, "--html", own_reports.is_page)  # hours may have passed
         write_file(args.html, render_page(document), "The page")
     if args.export:
         for name, data in files.items():

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if "torch" not in args.skip:
         require_torch(config)
         if config.precision not in ("tf32", "fp32") or config.optimizer.name != "adamw":
-            raise InputError("The PyTorch peer runs adamw in tf32 or fp32. Add --skip torch.")
+            raise InputError("The PyTorch baseline runs adamw in tf32 or fp32. Add --skip torch.")
     cli.check_documents(args)
     images = load_recipe(args.images)
     record = bench_sweep(config, args.members, args.sizes, args.torch_modes, images, args.skip)

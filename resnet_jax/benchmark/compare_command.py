@@ -11,8 +11,8 @@ from resnet_jax.benchmark.compare_page import comparison_document
 from resnet_jax.benchmark.suite import SUITE_FILE
 from resnet_jax.errors import InputError
 from resnet_jax.report.markdown import render_markdown
-from resnet_jax.report.recognise import is_comparison
 from resnet_jax.storage import paths
+from resnet_jax.storage.own_reports import is_comparison
 
 
 def add_parser(commands: Any) -> None:

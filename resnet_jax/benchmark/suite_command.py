@@ -12,10 +12,9 @@ from resnet_jax.benchmark.suite_page import results_table, suite_document
 from resnet_jax.cluster.preemption import signals_interrupt
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.report import recognise
 from resnet_jax.report.markdown import render_markdown
 from resnet_jax.report.terminal import print_document
-from resnet_jax.storage import paths
+from resnet_jax.storage import own_reports, paths
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.storage.outputs import Guard
 from resnet_jax.timing import Method
@@ -74,8 +73,8 @@ def run(args: argparse.Namespace) -> int:
     suite.check_selection(selection)
     folder = paths.work_folder(Config(name="suite", workdir=args.out))
     guard = Guard(args.overwrite)
-    guard.check(folder / _TABLE, "--out", recognise.is_suite_table)
-    guard.check(folder / _SUMMARY, "--out", recognise.is_suite_summary)
+    guard.check(folder / _TABLE, "--out", own_reports.is_suite_table)
+    guard.check(folder / _SUMMARY, "--out", own_reports.is_suite_summary)
     folder.mkdir(parents=True, exist_ok=True)
     outcome = "The finished cases are saved, and the same command continues the suite."
     with signals_interrupt(outcome), FolderLock(folder) as lock:

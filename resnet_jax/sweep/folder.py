@@ -15,7 +15,7 @@ from resnet_jax.storage import paths
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import records
 from resnet_jax.sweep.members import HYPERPARAMETERS, Member, Options
-from resnet_jax.sweep.records import Plan, Planned
+from resnet_jax.sweep.records import PlannedMember, SweepPlan
 from resnet_jax.training import run_files
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def make_plan(
     members: list[Member], data: Sequence[tuple[str, tuple[str, ...]]], *, tables: bool
-) -> Plan:
+) -> SweepPlan:
     """`data` has each member's fingerprint and columns."""
     each = [settings(member.config) for member in members]
     for one in each:  # a file's name may be any bytes
@@ -32,15 +32,19 @@ def make_plan(
         }
     varied = [key for key in each[0] if key != "seed" and len({one[key] for one in each}) > 1]
     planned = [
-        Planned({key: one[key] for key in (*varied, "seed")}, *found, member.config.custom_parts)
+        PlannedMember(
+            {key: one[key] for key in (*varied, "seed")}, *found, member.config.custom_parts
+        )
         for member, one, found in zip(members, each, data, strict=True)
     ]
-    return Plan(tables, {k: v for k, v in each[0].items() if k not in (*varied, "seed")}, planned)
+    return SweepPlan(
+        tables, {k: v for k, v in each[0].items() if k not in (*varied, "seed")}, planned
+    )
 
 
 @contextlib.contextmanager
 def claimed(
-    workdir: Path, plan: Plan, options: Options, preemption: PreemptionHandler, kind: str
+    workdir: Path, plan: SweepPlan, options: Options, preemption: PreemptionHandler, kind: str
 ) -> Iterator[tuple[Path, FolderLock]]:
     """The part's own folder, and the lock on it. A refusal changes nothing."""
     part, accept = options.part, options.accept_changes
@@ -78,7 +82,7 @@ def _archive(workdir: Path) -> None:
     log.info(f"The run that was here is now in {place}")
 
 
-def _require_same(workdir: Path, plan: Plan, accept_changes: bool) -> None:
+def _require_same(workdir: Path, plan: SweepPlan, accept_changes: bool) -> None:
     if not records.is_sweep(workdir):
         saves = (f"{records.PARTS}/*-of-*/state-*", f"{records.MEMBERS}/*/checkpoints/[0-9]*")
         if run_files.kind_in(workdir) or any(any(workdir.glob(pattern)) for pattern in saves):
@@ -96,7 +100,7 @@ def _require_same(workdir: Path, plan: Plan, accept_changes: bool) -> None:
         )
 
 
-def _changes(saved: Plan, wanted: Plan) -> dict[str, str]:
+def _changes(saved: SweepPlan, wanted: SweepPlan) -> dict[str, str]:
     from resnet_jax.training import resume  # a new sweep on tables need not wait for Orbax
 
     if len(saved.members) != len(wanted.members):

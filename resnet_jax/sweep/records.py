@@ -20,7 +20,7 @@ _Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedMember:
     settings: dict[str, Any]
     """The seed, and whatever differs between the members."""
     data: str
@@ -31,10 +31,10 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     tables: bool
     shared: dict[str, Any]
-    members: list[Planned]
+    members: list[PlannedMember]
     job: str | None = None
     """The SLURM submission that wrote it."""
     format_version: int = FORMAT_VERSION
@@ -68,7 +68,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Saved:
+class MemberCheckpoint:
     score: Score
     folder: Path
     row: int
@@ -113,9 +113,9 @@ def encode(record: Any) -> str:
     return msgspec.json.encode(record).decode()
 
 
-def read_plan(workdir: Path) -> Plan:
+def read_plan(workdir: Path) -> SweepPlan:
     try:
-        return _decode(workdir / PLAN, Plan)
+        return _decode(workdir / PLAN, SweepPlan)
     except OSError as error:
         raise InputError(f"Cannot read {workdir / PLAN}: {error.strerror}.") from None
     except msgspec.MsgspecError as error:
@@ -130,17 +130,17 @@ def read_choices(folders: Sequence[Path]) -> list[Choice]:
     return found
 
 
-def read_saved(workdir: Path) -> dict[int, Saved]:
+def read_saved(workdir: Path) -> dict[int, MemberCheckpoint]:
     """Each member's furthest save, from whichever part made it. Garbled ones are passed over."""
     while True:
-        found: dict[int, Saved] = {}
+        found: dict[int, MemberCheckpoint] = {}
         folders = _saves(workdir)
         for folder in folders:
             with contextlib.suppress(FileNotFoundError, msgspec.MsgspecError):
                 for row, score in enumerate(_decode(folder / SCORES, Scores).scores):
                     old = found[score.member].score if score.member in found else None
                     if not old or (score.epochs, score.ended) > (old.epochs, old.ended):
-                        found[score.member] = Saved(score, folder, row)
+                        found[score.member] = MemberCheckpoint(score, folder, row)
         if _saves(workdir) == folders:  # or a running part has replaced one
             return found
 

@@ -111,7 +111,7 @@ def merge(workdir: Path) -> SweepResult:
     return result
 
 
-def _member(score: Score, plan: records.Plan) -> MemberResult:
+def _member(score: Score, plan: records.SweepPlan) -> MemberResult:
     def at_best(name: str) -> float | None:
         curve = score.curves.get(name, [])
         return curve[score.best_epoch - 1] if 0 < score.best_epoch <= len(curve) else None

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rate:
+class EpochTiming:
     """Of a few epochs of so many members at once."""
 
     implementation: str
@@ -58,8 +58,8 @@ class SweepBenchmark:
     whole_seconds: float | None = None
     """The sweep command from start to exit, with an empty compile cache."""
     whole_val_loss: float | None = None
-    scaling: list[Rate] = field(default_factory=list)
-    peers: list[Rate] = field(default_factory=list)
+    scaling: list[EpochTiming] = field(default_factory=list)
+    peers: list[EpochTiming] = field(default_factory=list)
     images: Choice | None = None
     problems: list[str] = field(default_factory=list)
     date: str = field(default_factory=now)
@@ -93,7 +93,7 @@ def bench_sweep(
     for mode in () if "torch" in skip or not record.machine else torch_modes:
         with part(f"torch-{mode}"), Child(log_level=logging.INFO) as child:
             on_cpu = record.machine["device"] == "cpu"
-            record.peers.append(child.call(_peer, config, members, mode, on_cpu))
+            record.peers.append(child.call(_baseline, config, members, mode, on_cpu))
     if "images" not in skip:
         with part(f"{IMAGE_MEMBERS} members of {image_config.model.name}"):
             classes = image_config.data.synthetic_classes
@@ -125,15 +125,15 @@ def _runs(config: Config, count: int) -> list[Rows]:
     return find_rows([member.config for member in expand(config, {}, count)][:count])
 
 
-def _rate(name: str, runs: list[Rows], epoch_seconds: float, **rest: Any) -> Rate:
+def _rate(name: str, runs: list[Rows], epoch_seconds: float, **rest: Any) -> EpochTiming:
     rows = sum(run.steps * run.config.batch_size for run in runs)
-    rate = Rate(name, len(runs), epoch_seconds, rows_per_second=rows / epoch_seconds, **rest)
+    rate = EpochTiming(name, len(runs), epoch_seconds, rows_per_second=rows / epoch_seconds, **rest)
     log.info(f"{name}, {len(runs):,} at once: {1e6 * epoch_seconds / runs[0].steps:,.0f} µs a step")
     return rate
 
 
-def _scaling(config: Config, sizes: list[int]) -> tuple[list[Rate], dict[str, Any]]:
-    """On one device, like the peer."""
+def _scaling(config: Config, sizes: list[int]) -> tuple[list[EpochTiming], dict[str, Any]]:
+    """On one device, like the baseline."""
     runs = _runs(config, max(sizes))
     mesh = member_mesh(runs[0].config, 1)
     enable_compile_cache()
@@ -141,7 +141,7 @@ def _scaling(config: Config, sizes: list[int]) -> tuple[list[Rate], dict[str, An
     return rates, dataclasses.asdict(describe_machine(mesh))
 
 
-def _time_ours(runs: list[Rows], epoch: TableEpoch) -> Rate:
+def _time_ours(runs: list[Rows], epoch: TableEpoch) -> EpochTiming:
     progress, *given = epoch.load(runs, [epoch.first_progress(run) for run in runs])
     start = time.perf_counter()
     program = epoch.compile(progress, *given)
@@ -166,7 +166,7 @@ def _time_ours(runs: list[Rows], epoch: TableEpoch) -> Rate:
     )
 
 
-def _peer(config: Config, members: int, mode: str, on_cpu: bool) -> Rate:
+def _baseline(config: Config, members: int, mode: str, on_cpu: bool) -> EpochTiming:
     from resnet_jax.tabular import torch_ensemble
 
     runs = _runs(config, members)

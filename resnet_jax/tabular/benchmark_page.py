@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from resnet_jax.report.document import COLOURS, Document, Figure, Series, Table
 from resnet_jax.sweep.page import strategies_table
-from resnet_jax.tabular.benchmark import Rate, SweepBenchmark
+from resnet_jax.tabular.benchmark import EpochTiming, SweepBenchmark
 
 
 def benchmark_document(record: SweepBenchmark) -> Document:
@@ -37,9 +37,9 @@ def benchmark_document(record: SweepBenchmark) -> Document:
             Series("sweep", "line", COLOURS[0], x, [rows / 1e6 for rows in y]),
             Series("one after another", "dashes", COLOURS[6], x, [y[0] / 1e6] * len(x)),
         ]
-        if peer := _best_peer(record):
-            point = [peer.members], [peer.rows_per_second / 1e6]
-            series.append(Series(peer.implementation, "points", COLOURS[1], *point))
+        if baseline := _best_baseline(record):
+            point = [baseline.members], [baseline.rows_per_second / 1e6]
+            series.append(Series(baseline.implementation, "points", COLOURS[1], *point))
         title, unit = f"Total throughput on {where}", "million rows/s"
         document.figures.append(
             Figure("throughput", title, "members", unit, series, logarithmic=max(y) > 10 * min(y))
@@ -47,7 +47,7 @@ def benchmark_document(record: SweepBenchmark) -> Document:
     return document
 
 
-def _best_peer(record: SweepBenchmark) -> Rate | None:
+def _best_baseline(record: SweepBenchmark) -> EpochTiming | None:
     return min(record.peers, key=lambda rate: rate.epoch_seconds, default=None)
 
 
@@ -62,7 +62,7 @@ def _verdicts(record: SweepBenchmark) -> Iterator[str]:
         solo, largest = record.scaling[0], record.scaling[-1]
         ours = next(rate for rate in record.scaling if rate.members == count)
         baselines = [("one after another", count * solo.epoch_seconds, solo.compile_seconds)]
-        # The peer with the shortest epoch may compile for so long that another is done first.
+        # The baseline with the shortest epoch may compile for so long that another is done first.
         baselines += [(p.implementation, p.epoch_seconds, p.compile_seconds) for p in record.peers]
         for name, seconds, compiling in baselines:
             text = f"Against {name}: {seconds / ours.epoch_seconds:,.2f}x in an epoch. "

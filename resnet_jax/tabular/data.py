@@ -8,7 +8,7 @@ import numpy as np
 from input_pipeline.errors import DataError
 from resnet_jax.config import DEMO_TABLE, Config
 from resnet_jax.errors import InputError
-from resnet_jax.tabular.tables import Table, generated_table, read_table
+from resnet_jax.tabular.tables import NumericTable, generated_table, read_table
 from resnet_jax.training.selection import choose_rows
 
 _FLOAT64_NOISE, _SIX_DIGITS = 1e-12, 4e-6
@@ -20,7 +20,7 @@ class Rows:
     """One run's view of a table, whose last column is the target."""
 
     config: Config
-    table: Table
+    table: NumericTable
     train: np.ndarray
     val: np.ndarray
     mean: np.ndarray
@@ -35,7 +35,7 @@ class Rows:
 
 def find_rows(configs: list[Config], *, whole: bool = False) -> list[Rows]:
     """Each file is read once. `whole` keeps its identifiers and totals."""
-    tables: dict[object, Table] = {}
+    tables: dict[object, NumericTable] = {}
     found = []
     for config in configs:
         key = (config.data.path, config.data.target, config.data.inputs)
@@ -67,7 +67,7 @@ def _differ_by_rounding(values: np.ndarray) -> bool:
     return len(values) <= 16 and bool(spread < 0.1)  # the last digit, of float32 or of text
 
 
-def _read(config: Config, whole: bool) -> Table:
+def _read(config: Config, whole: bool) -> NumericTable:
     data = config.data
     if data.path == DEMO_TABLE:
         if data.target not in (None, "y") or data.inputs:
@@ -86,7 +86,7 @@ def _read(config: Config, whole: bool) -> Table:
         raise InputError(str(error)) from None
 
 
-def _rows(config: Config, table: Table) -> Rows:
+def _rows(config: Config, table: NumericTable) -> Rows:
     train, val = choose_rows(config, len(table.values), config.data.holdout)
     if len(train) < config.batch_size:
         raise InputError(

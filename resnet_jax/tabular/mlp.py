@@ -39,7 +39,7 @@ def apply_mlp(params: Params, inputs: Array, dtype: Any = jnp.float32) -> Array:
     x = inputs.astype(dtype)
     for number in range(1, len(params) + 1):
         with jax.named_scope(name := f"layer{number}"):
-            x = _product(x, params[name]["kernel"].astype(dtype)) + params[name]["bias"]
+            x = _matmul(x, params[name]["kernel"].astype(dtype)) + params[name]["bias"]
             if number < len(params):
                 x = jax.nn.relu(x).astype(dtype)
     return x[:, 0]
@@ -71,7 +71,7 @@ def squared_error_in_one_kernel(params: Params, rows: Array) -> Array:
     return squared_error([(layer["kernel"], layer["bias"]) for layer in layers], rows)
 
 
-def _product(x: Array, kernel: Array) -> Array:
+def _matmul(x: Array, kernel: Array) -> Array:
     return x @ kernel if len(kernel) > FEW_INPUTS else _sum_of_rows(x, kernel)
 
 

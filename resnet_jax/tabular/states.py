@@ -16,7 +16,7 @@ from resnet_jax.cluster import slurm
 from resnet_jax.storage import paths, store
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import records
-from resnet_jax.sweep.records import Saved, Score
+from resnet_jax.sweep.records import MemberCheckpoint, Score
 from resnet_jax.training.run_files import is_table_save
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,9 @@ class TableStates:
             raise OSError(0, store.cause(error), str(partial)) from None
         finally:
             store.remove_partials(self._part, is_table_save)
-        self.saved |= {score.member: Saved(score, final, row) for row, score in enumerate(scores)}
+        self.saved |= {
+            score.member: MemberCheckpoint(score, final, row) for row, score in enumerate(scores)
+        }
         current = {saved.folder for saved in self.saved.values()}
         for folder in set(self._part.glob(records.STATES)) - current:
             folder.rename(folder.with_suffix(store.PARTIAL))

@@ -40,7 +40,7 @@ _COUNTER = re.compile(r"X(\.\d+)?|\.\.\.\d+")
 
 
 @dataclass(frozen=True)
-class Table:
+class NumericTable:
     columns: tuple[str, ...]
     values: np.ndarray
     """float64 `[rows, columns]`, all finite."""
@@ -74,7 +74,7 @@ def table_files(folder: Path) -> list[Path]:
 
 def read_table(
     path: Path, target: str | None, inputs: Sequence[str] = (), *, whole: bool = False
-) -> Table:
+) -> NumericTable:
     """The columns `inputs`, or else all but the target, and then the target if one is named.
 
     Unless it is wanted `whole`, identifiers that are not listed and totals are left out.
@@ -102,7 +102,7 @@ def read_table(
             row, why = totals.doubtful
             raise DataError(f"{path}, row {lines[row]}, {why}")
         file.require_finite(places, values, lines, totals.rows)
-    return Table(
+    return NumericTable(
         tuple(file.names[n] for n in places),
         np.delete(values, totals.rows, axis=0) if totals.rows else values,
         tuple(map(file.shown, identifiers)),
@@ -131,14 +131,14 @@ def read_inputs(path: Path, inputs: Sequence[str]) -> Inputs:
     return Inputs(spaced, identifiers)
 
 
-def generated_table(rows: int = 22_222) -> Table:
+def generated_table(rows: int = 22_222) -> NumericTable:
     """A smooth function of three inputs, with noise of variance 0.01. 20,000 rows train."""
     draws = uniform(0, Stream.TABLE, np.arange(rows), 5).T
     a, b, c = 4 * draws[:3] - 2
     noise = 0.1 * np.sqrt(-2 * np.log1p(-draws[3])) * np.cos(2 * np.pi * draws[4])
     y = np.sin(2 * a) * np.cos(b) + 0.5 * b * c + np.exp(-(c**2)) + noise
     # Rounded, since the last bit of a sine differs between processors, and with it the fingerprint.
-    return Table(("x1", "x2", "x3", "y"), np.stack([a, b, c, y], axis=1).round(6))
+    return NumericTable(("x1", "x2", "x3", "y"), np.stack([a, b, c, y], axis=1).round(6))
 
 
 def is_identifier_name(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The PyTorch peer of a sweep on a table: members vectorised with `torch.func`.
+"""The PyTorch baseline of a sweep on a table: members vectorised with `torch.func`.
 
 Each member has its own weights, rows and order. To PyTorch's advantage, all share one scaling and
 one learning rate, and nothing is validated or saved.

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from resnet_jax.errors import InputError
-from resnet_jax.report import recognise
+from resnet_jax.storage import own_reports
 from resnet_jax.storage.outputs import Guard, starts_with
 from tests.datasets import snapshot, write
 from tests.profiling.traces import steps, write_trace
@@ -73,7 +73,7 @@ def test_our_reports_are_updated_even_if_their_headings_change(cli, tmp_path, fi
     for name in ("a.html", "a.md", "paper/machines.csv"):
         assert "h200-infer-xla" in (tmp_path / name).read_text()
     figures = list(tmp_path.glob(f"paper/*.{figure_format}"))
-    assert {recognise.is_figure(path) for path in figures} == {True}
+    assert {own_reports.is_figure(path) for path in figures} == {True}
 
 
 @pytest.mark.parametrize("name", ["page.html", "paper/kernels.csv", "paper/timeline.svg"])

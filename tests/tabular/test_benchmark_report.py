@@ -3,16 +3,16 @@
 import msgspec
 import pytest
 
-from resnet_jax.tabular.benchmark import Rate, SweepBenchmark
+from resnet_jax.tabular.benchmark import EpochTiming, SweepBenchmark
 from resnet_jax.tabular.benchmark_page import benchmark_document
 from tests.training.small import ROOT
 
 
 def rate(name, members, epoch_seconds, compile_seconds):
-    return Rate(name, members, epoch_seconds, 0.0, compile_seconds, 1.0)
+    return EpochTiming(name, members, epoch_seconds, 0.0, compile_seconds, 1.0)
 
 
-def test_a_peer_that_does_not_compile_is_not_hidden_by_one_with_a_shorter_epoch():
+def test_a_baseline_that_does_not_compile_is_not_hidden_by_one_with_a_shorter_epoch():
     record = SweepBenchmark({"epochs": 100}, 8, whole_seconds=20.0, whole_val_loss=0.1)
     record.scaling = [rate("ours", 1, 0.05, 2), rate("ours", 8, 0.1, 2)]
     record.peers = [rate("compiled", 8, 0.2, 60), rate("plain", 8, 0.3, 0)]
