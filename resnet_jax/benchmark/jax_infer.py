@@ -24,10 +24,16 @@ from resnet_jax.gpu.machine import describe_machine
 from resnet_jax.gpu.waiting import waiter
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.table import load_table
+from resnet_jax.models.custom import CustomModel
 from resnet_jax.models.folded_layers import FastFoldedLayers, FoldedLayers, ProductLayers
 from resnet_jax.models.initializers import Variables
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model, variable_shapes
+from resnet_jax.models.registry import (
+    build_model,
+    inference_model,
+    initial_variables,
+    variable_shapes,
+)
 from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
 from resnet_jax.records import Machine
 from resnet_jax.training.objective import normalize_images
@@ -35,7 +41,7 @@ from resnet_jax.training.objective import normalize_images
 _IMAGES = 7  # a batch repeats them, out of step with any tile
 _RANGES = {"scale": (0.8, 1.2), "var": (0.7, 1.3), "mean": (-0.2, 0.2), "bias": (-0.2, 0.2)}
 _BRANCH_GAIN = 0.25
-# XLA pads a product's rows to a multiple of 8, which cuBLAS needs only of the channels. At batch 1
+# XLA pads a matmul's rows to a multiple of 8, which cuBLAS needs only of the channels. At batch 1
 # that would add 25 kernels to ResNet-50's 58.
 _UNPADDED = {"xla_disable_hlo_passes": "cublas-pad-for-gemms"}
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -56,12 +62,13 @@ def prepare(workload: Workload, folder: Path) -> tuple[Machine, str, str | None]
     brightest = rng.integers(32, 256, (_IMAGES, 1, 1, 3))  # plain noise all gives the same logits
     images = rng.integers(0, brightest, (_IMAGES, size, size, 3)).astype(np.uint8)
     exact = dataclasses.replace(config, precision="fp32")
-    model = build_model(exact, workload.num_classes, ReferenceLayers(np.float32, train=False))
+    model = inference_model(exact, workload.num_classes)
     options = {"xla_gpu_autotune_level": 0}
     with jax.default_matmul_precision("highest"):
         run = jax.jit(lambda v, x: model.apply(v, normalize_images(x)), compiler_options=options)
         np.savez(folder / SAMPLE, images=images, logits=np.asarray(run(variables, images)))
-    np.savez(folder / LAYERS, **in_order(variables))
+    if not config.model.build:
+        np.savez(folder / LAYERS, **in_order(variables))
     effective = devices.effective_precision(config.precision, mesh)
     return describe_machine(mesh), effective, _why_not_hopper(workload, mesh)
 
@@ -69,7 +76,14 @@ def prepare(workload: Workload, folder: Path) -> tuple[Machine, str, str | None]
 def draw_variables(workload: Workload) -> Variables:
     """Like trained ones: every norm has statistics to fold, and the signal keeps its size."""
     config, rng = workload.config, np.random.default_rng(workload.config.seed)
-    model = build_model(config, workload.num_classes, ReferenceLayers(np.float32, train=False))
+    model = inference_model(config, workload.num_classes)
+    if isinstance(model, CustomModel):
+        model.check(workload.num_classes, {config.data.image_size})
+        own = initial_variables(config, workload.num_classes, variable_shapes(model))
+        # A layer that starts at zero would hide those before it from the check of the logits.
+        return own | {
+            "params": jax.tree.map(lambda x: x if x.any() else _noise(rng, x), own["params"])
+        }
     block, _ = ARCHITECTURES.get(config.model.name, (None, ()))
     ends_branch = ("norm3" if block is Bottleneck else "norm2", "scale") if block else None
     leaves = {}
@@ -81,6 +95,10 @@ def draw_variables(workload: Workload) -> Variables:
             gain = _BRANCH_GAIN if path[-2:] == ends_branch else 1
             leaves[path] = (gain * rng.uniform(*_RANGES[path[-1]], leaf.shape)).astype(np.float32)
     return unflatten_dict(leaves)
+
+
+def _noise(rng: np.random.Generator, like: np.ndarray) -> np.ndarray:
+    return rng.normal(0, 0.02, like.shape).astype(like.dtype)
 
 
 def in_order(variables: Variables) -> dict[str, Any]:
@@ -161,7 +179,7 @@ def lower_forward(
     ]
     if name == FLAX:
         shapes.append(jax.tree.map(lambda x: shaped(x.shape, x.dtype), variables))
-    options = _OPTIONS.get(name)
+    options = None if config.model.build else _OPTIONS.get(name)
     jitted = jax.jit(forward, donate_argnums=0, keep_unused=True, compiler_options=options)
     with jax.default_matmul_precision(precision.products):
         return jitted.lower(*shapes)

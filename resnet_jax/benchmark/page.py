@@ -35,7 +35,7 @@ def train_document(record: TrainBenchmark) -> Document:
     workload = (
         f"{settings['model.name']}, {stem}{record.num_classes} classes, {size} px, batch "
         f"{settings['batch_size']}, {_precision(record, ours.details['effective_precision'])}, "
-        f"{settings['optimizer.name']}, synthetic data"
+        f"{settings['optimizer.name']} optimizer, synthetic data"
     )
     table = Table("train", "Train step", columns, rows, _method(len(ours.round_step_ms)))
     return Document(

@@ -20,6 +20,7 @@ from resnet_jax.gpu.profile_metadata import ProfileMetadata
 from resnet_jax.gpu.sensors import Usage, mean_usage
 from resnet_jax.gpu.tracing import annotate
 from resnet_jax.models.cost import train_flops_per_image
+from resnet_jax.models.registry import inference_model, variable_shapes
 from resnet_jax.profiling import hlo
 from resnet_jax.training.batches import TimeSpent, TrainBatches
 from resnet_jax.training.compile import TrainStep
@@ -70,6 +71,7 @@ def capture(
                 "model.num_classes": step.num_classes,
                 "memory_plan": str(step.memory_plan),
                 "parts": step.microbatches,
+                "custom_parts": list(config.custom_parts),
             },
             machine=dataclasses.asdict(describe_machine(step.mesh)),
             step_ms=1000 * timed.training / count,
@@ -81,7 +83,9 @@ def capture(
             flops_per_image=train_flops_per_image(config, step.num_classes),
         )
         if layers and not nsys_report:
-            operations = hlo.operations(_trace_layers(loop, folder / LAYER_TRACE))
+            model = inference_model(config, step.num_classes)
+            params = variable_shapes(model)["params"] if config.model.build else None
+            operations = hlo.operations(_trace_layers(loop, folder / LAYER_TRACE), params)
             facts = dataclasses.replace(facts, layer_trace=LAYER_TRACE, operations=operations)
     facts.save(folder)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from resnet_jax.gpu.sensors import Usage
-from resnet_jax.networks import takes_tables
+from resnet_jax.networks import CUSTOM, takes_tables
 from resnet_jax.profiling import idle
 
 START_UP, PRECISION, LAYOUT = "start-up", "precision", "layout"
@@ -58,7 +58,9 @@ def remedy(key: str, settings: Mapping[str, Any] | None, usage: Usage) -> str:
         if settings.get("model.sync_norm")
         else f"{larger}, so that each exchange serves more images.",
         PRECISION: "Use the tensor cores: --set precision=tf32, or bf16, which is faster again.",
-        LAYOUT: "Use the fast path: --set model.kernels=auto.",
+        LAYOUT: _GENERAL[LAYOUT]
+        if settings.get("model.name") == CUSTOM
+        else "Use the fast path: --set model.kernels=auto.",
     }.get(key, _GENERAL[key])
 
 

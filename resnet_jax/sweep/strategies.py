@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import allocator
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.sweep.records import Trial
-from resnet_jax.timing import WARMUP_STEPS, Method
+from resnet_jax.timing import WARMUP_STEPS, Method, time_round
 from resnet_jax.training.compile import TrainStep
 
 TRIAL_SECONDS = 3.0
@@ -99,16 +100,17 @@ def _trial(
     batch = step.repeated(Workload(config, classes, Method()).synthetic_batch())
     train_step, hyper = step.compile(state), step.constant_rate(RATE)
 
-    def run(steps: int) -> int:
+    def run() -> None:
         nonlocal state
-        for _ in range(steps):
-            state = train_step(state, hyper, batch)
-        jax.block_until_ready(state.step)
-        return steps
+        state = train_step(state, hyper, batch)
 
-    run(1 if on_cpu else WARMUP_STEPS)
+    def round_ms(steps: int) -> float:
+        return time_round(run, lambda: jax.block_until_ready(state.step), steps)
+
+    round_ms(1 if on_cpu else WARMUP_STEPS)
     barrier()
-    start, steps = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < TRIAL_SECONDS:
-        steps += run(1 if on_cpu else _STEPS_BETWEEN_WAITS)
-    return steps * config.batch_size * (vectorised or 1) / seconds, mesh.size > 1 and not on_cpu
+    steps, step_ms = 1 if on_cpu else _STEPS_BETWEEN_WAITS, list[float]()
+    while steps * sum(step_ms) < 1000 * TRIAL_SECONDS:
+        step_ms.append(round_ms(steps))
+    rate = 1000 * config.batch_size * (vectorised or 1) / statistics.fmean(step_ms)
+    return rate, mesh.size > 1 and not on_cpu

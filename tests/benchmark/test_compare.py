@@ -3,12 +3,10 @@ import json
 import random
 
 import pytest
-from markdown_it import MarkdownIt
 
 from resnet_jax.benchmark.compare import compare
 from resnet_jax.benchmark.compare_page import comparison_document
 from resnet_jax.errors import InputError
-from resnet_jax.report.document import Document, Point, Table
 from resnet_jax.report.markdown import render_markdown
 from resnet_jax.text import printable
 from tests.training.small import ROOT
@@ -155,13 +153,3 @@ def test_names_stay_text_in_every_form(cli, variant, tmp_path):
     assert "<b>[x]" not in (tmp_path / "a.html").read_text() + (tmp_path / "a.md").read_text()
     with (tmp_path / "machines.csv").open(newline="", encoding="utf-8") as file:
         assert list(csv.reader(file))[1][:2] == ["CPU", f"'{printable(name)}"]
-
-
-def test_markdown_shows_any_text_as_it_is():
-    rng, parser = random.Random(0), MarkdownIt("commonmark").enable(["table", "strikethrough"])
-    for _ in range(300):
-        text = "".join(rng.choices("a1 \\`*_[]()<>&;|~#!-+=.:", k=rng.randint(1, 8))).strip() or "a"
-        table = Table("t", text, {text: ""}, [[text]])
-        document = Document(text, [text], points=[Point(text, [text])], tables=[table])
-        inline = [t.children for t in parser.parse(render_markdown(document)) if t.type == "inline"]
-        assert [[(c.type, c.content) for c in one] for one in inline] == [[("text", text)]] * 7

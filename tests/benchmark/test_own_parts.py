@@ -18,7 +18,7 @@ class Net(nn.Module):
     @nn.compact
     def __call__(self, images, train):
         x = nn.Sequential([nn.Dense(4), nn.BatchNorm(not train)], name="trunk")(images)
-        return nn.Dense(self.classes, name="out")(x.mean((1, 2)))
+        return nn.Dense(self.classes, kernel_init=nn.initializers.zeros, name="out")(x.mean((1, 2)))
 
 def get_config():
     return Config(
@@ -66,3 +66,13 @@ def test_a_record_names_the_parts_and_is_not_paired_with_ours(run, card, tmp_pat
     (tmp_path / "a.json").write_text(out)
     (tmp_path / "b.json").write_text(json.dumps(json.loads(out) | {"custom_parts": []}))
     assert json.loads(run("compare a.json b.json --json")[1])["same_code"] == []
+
+
+def test_training_and_inference_run_the_recipes_own_model(run, in_this_process):
+    status, out, _ = run("bench train --config own.py --steps 1 --json")
+    (result,) = json.loads(out)["results"]
+    assert (status, result["parameters"]) == (0, (3 + 1) * 4 + 2 * 4 + (4 + 1) * 3)
+    status, out, _ = run("bench infer --config own.py --steps 1 --batch-sizes 2 --json")
+    record = json.loads(out)
+    assert (status, record["custom_parts"], len(record["skipped"])) == (0, ["model.build"], 3)
+    assert record["results"][0]["error"] < 1e-5

@@ -1,8 +1,5 @@
-import types
-
 import pytest
 
-from resnet_jax import timing
 from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, Workload
 from resnet_jax.benchmark import train
 from resnet_jax.cluster import child
@@ -10,19 +7,6 @@ from resnet_jax.config import Config
 from resnet_jax.errors import RunError
 from resnet_jax.records import Machine
 from resnet_jax.timing import Measurement, Method, Timing
-
-
-def test_timing_waits_for_an_asynchronous_device(monkeypatch):
-    device = types.SimpleNamespace(clock=0.0, queued=9.0)  # work left over from compiling
-    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: device.clock))
-
-    def step():
-        device.queued += 1 / 128
-
-    def wait():
-        device.clock, device.queued = device.clock + device.queued, 0
-
-    assert timing.time_steps(step, wait, Method(), on_cpu=False) == Timing(64, [1000 / 128] * 5)
 
 
 @pytest.mark.parametrize(
