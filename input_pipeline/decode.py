@@ -122,9 +122,15 @@ def _deep_colour(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
     """Of several channels of 16 bits, Pillow keeps only the high bytes."""
     if image.mode not in ("RGB", "RGBA", "LA"):
         return None
-    if image.format == "PPM" and data[1:2] == b"6" and image.tile[0].args == ("RGB", 65535):
+    if (
+        image.format == "PPM"
+        and data[1:2] == b"6"
+        and isinstance(arguments := image.tile[0].args, tuple)
+        and arguments[1] > 255
+    ):
         values = np.frombuffer(data, ">u2", 3 * image.width * image.height, image.tile[0].offset)
-        return values.reshape(image.height, image.width, 3)
+        scaled = np.minimum(values * (65535 / arguments[1]), 65535).round()  # as Pillow scales grey
+        return scaled.astype(np.uint16).reshape(image.height, image.width, 3)
     if (image.format == "PNG" and data[24] == 16) or image.format == "JPEG2000":
         import imagecodecs
 

@@ -51,21 +51,27 @@ class Arrangement:
     def __init__(self, root: Path, scanner: Scanner) -> None:
         self._root, self._scanner = root, scanner
         self._subfolders = {
-            name: set(map(nfc, image_folders(root, unwrapped(root, name, scanner), scanner)))
+            name: {
+                nfc(inner).casefold()
+                for inner in image_folders(root, unwrapped(root, name, scanner), scanner)
+            }
             for name in image_folders(root, ".", scanner)
         }
         """Of each top folder that holds images."""
-        self.originals: list[str] = []
-        """The top folders that the splits' links lead into."""
+        self.reasons: dict[str, str] = {}
+        """For the top folders that `splits` leaves out."""
 
     def splits(self) -> Splits | None:
         """None if the folders are not splits."""
         named = self._named()
         groups, nested = by_split(named), [name for name in named if self._subfolders.get(name)]
+        classes = set[str]().union(*(self._subfolders[name] for name in nested))
         strangers = [
             name
             for name in self._subfolders
-            if name not in named and not is_unlabelled(name) and name != "ILSVRC"
+            if name not in named
+            and name != "ILSVRC"
+            and (not is_unlabelled(name) or self._subfolders[name] & classes)
         ]
         if len(self._subfolders) == 1 and nested and self._has_splits(nested[0]):
             return None  # such as train_test/, with the splits inside
@@ -77,9 +83,14 @@ class Arrangement:
             if strangers and len(groups) == 1:
                 return None  # a class called train
             return groups  # reading it says what is missing
-        self.originals = self._linked_to(strangers, named)
-        if strangers := [name for name in strangers if name not in self.originals]:
+        self.reasons = dict.fromkeys(self._linked_to(strangers, named), "what the splits link to")
+        if strangers := [name for name in strangers if name not in self.reasons]:
             raise self._left_out(groups, strangers)
+        tests = [name for name in groups.get("test", ()) if name in nested]
+        if "val" in groups and len(tests) > 1 and not _are_parts(tests):  # training needs none
+            reason = "one of several test splits, of which data.splits can name one"
+            self.reasons |= dict.fromkeys(groups.pop("test"), reason)
+        self._require_no_split_inside(groups)
         several = [
             split
             for split, names in groups.items()
@@ -99,6 +110,7 @@ class Arrangement:
             and all(inner.values())
             and all(map(is_plain_split, every))
             and set(map(split_of, every)) != {"train"}
+            and not all(map(split_of, inner))
             and not any(self._has_classes_in_splits(name) for name in inner)
         )
 
@@ -145,7 +157,11 @@ class Arrangement:
             return any(
                 other_words(other) == other_words(name)
                 or self._subfolders[other] & self._subfolders[name]
-                or (self._subfolders[name] and len(worded) == len(self._subfolders))
+                or (
+                    self._subfolders[name]
+                    and len(worded) == len(self._subfolders)
+                    and worded[other] != worded[name]
+                )
                 for other in self._subfolders
                 if other != name and (other in worded or is_unlabelled(other))
             )
@@ -158,6 +174,19 @@ class Arrangement:
             if is_usual and split not in named.values():
                 named[name] = split
         return named
+
+    def _require_no_split_inside(self, groups: Splits) -> None:
+        """`train/val/<class>`, which would be a class called val."""
+        for top in groups.get("train", ()):
+            classes = image_folders(self._root, top, self._scanner)
+            for name in filter(is_plain_split, classes):
+                inner = image_folders(self._root, f"{top}/{name}", self._scanner)
+                if set(inner) & set(classes) - {name}:
+                    raise ambiguous(
+                        f"{self._root / top / name} holds the classes of {top}, as a split would. "
+                        "Move it out, unless it is a class.",
+                        [("it is a class", groups)],
+                    )
 
     def _linked_to(self, folders: list[str], splits: Iterable[str]) -> list[str]:
         targets = [
@@ -177,7 +206,7 @@ class Arrangement:
     def _has_classes_in_splits(self, folder: str) -> bool:
         inner = image_folders(self._root, folder, self._scanner)
         each = [set(image_folders(self._root, f"{folder}/{n}", self._scanner)) for n in inner]
-        return len(set.intersection(*each)) > 1
+        return bool(set.intersection(*each))
 
     def _has_label_file(self, folder: str) -> bool:
         return has_label_file(self._root / folder, self._scanner)

@@ -19,6 +19,7 @@ from input_pipeline.layouts.splits import (
     NONE,
     SPLITS,
     Splits,
+    is_called_a_split,
     is_plain_split,
     select,
     split_of,
@@ -88,8 +89,12 @@ def possible_splits(top: Path, scanner: Scanner) -> Iterator[Splits]:
     """No splits, and each choice among those that the names suggest."""
     yield NONE
     choices = [
-        [[name for name in names if shards.split_of_shard(name) == split] for split in SPLITS]
+        parts
         for names in shards.configurations(_shards(top, scanner)[1]).values()
+        for parts in (
+            [[name for name in names if shards.split_of_shard(name) == split] for split in SPLITS],
+            shards.series(names),
+        )
     ]
     for root in _levels(top, scanner):
         choices.append([[name] for name in image_folders(root, ".", scanner)])
@@ -107,13 +112,15 @@ def _read_folders(levels: list[Path], scanner: Scanner) -> Found:
         return folders.read(top, {"val": ["."]}, scanner)
     for root in levels:
         require_whole(root, ".", scanner.list(root))
-        if splits := (arrangement := Arrangement(root, scanner)).splits():
+        if (arrangement := Arrangement(root, scanner)).is_class_first():
+            found = folders.read_class_first(root, scanner)
+            require_class_names(root, found.order, NONE)
+            return found
+        if splits := arrangement.splits():
             found = _with_training_images(folders.read(root, splits, scanner), splits, scanner)
             require_class_names(root, found.order, splits)
-            found.reasons |= dict.fromkeys(arrangement.originals, "what the splits link to")
+            found.reasons |= arrangement.reasons
             return found
-        if arrangement.is_class_first():
-            return folders.read_class_first(root, scanner)
     if archive := scanner.find(root, "ILSVRC2012_img_train.tar"):
         raise refusals.still_packed(archive)
     arrangement.require_classes()
@@ -130,7 +137,7 @@ def _unsplit(levels: list[Path], scanner: Scanner) -> Found:
         raise refusals.nothing_found(levels[0], scanner)
     found = folders.read(root := with_classes[-1], NONE, scanner)
     passed = [level for level in levels if root.is_relative_to(level)]
-    if named := [level for level in passed if is_plain_split(level.name)]:
+    if named := [level for level in passed if is_called_a_split(level.name)]:
         found.called = split_of(named[-1].name)
     if found.called == "train" and named[-1] == levels[0]:
         beside = scanner.list(levels[0].parent).folders
@@ -144,6 +151,10 @@ def _unsplit(levels: list[Path], scanner: Scanner) -> Found:
 def _with_training_images(found: Found, splits: Splits, scanner: Scanner) -> Found:
     if not found.splits or ("train" in splits and not found.splits["train"].classes):
         raise refusals.no_classes(found.root, next(iter(splits.values()))[0], scanner)
+    if len(found.order) == 1 and "train" in splits:
+        lone = f"{splits['train'][0]}/{found.order[0]}"
+        if image_folders(found.root, lone, scanner):
+            found.hint = f"If {lone} holds the classes, say so: --set data.splits=train={lone}"
     return found
 
 

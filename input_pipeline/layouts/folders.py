@@ -50,6 +50,9 @@ def read_class_first(root: Path, scanner: Scanner) -> Found:
     for split, names in by_split({name: str(split_of(name)) for name in every}).items():
         folders = {f"{c}/{name}": c for c in inner for name in inner[c] if name in names}
         found.splits[split] = _images(root, folders, scanner)
+    loose = {f"{c}/{name}": c for c in found.order for name in scanner.list(root / c).images}
+    if loose and "train" not in found.splits:  # each class has set some aside, in a folder
+        found.splits["train"] = Labelled(Files(root, list(loose)), list(loose.values()))
     for name in found.order:
         found.reasons[name] = "outside its class's split folders"
     return found
@@ -91,13 +94,15 @@ def _held_out(found: Found, split: str, top: str, scanner: Scanner) -> dict[str,
                 found.reasons[name.rpartition("/")[0]] = _COPIES
             else:
                 class_of[name] = label
-    if split == "test" and known and known.isdisjoint(map(nfc, set(class_of.values()))):
+    labels = set(map(nfc, set(class_of.values())))
+    if split == "test" and known and len(labels) == 1 and not labels & known:
         class_of.clear()  # such as test/unknown/
 
     by_name = {nfc(n): inside(p, n) for p in places for n in scanner.list(root / p).images}
     copied = set(map(_file_name, class_of)) if by_name else set()
     loose = [name for key, name in by_name.items() if key not in copied]
-    found.reasons |= dict.fromkeys(places, _COPIES)
+    if len(loose) < len(by_name):
+        found.reasons |= dict.fromkeys(places, _COPIES)
     # A flat test folder is unlabelled, unless it is the validation folder under another name.
     renamed = loose and "val" not in found.splits and split_of(_file_name(loose[0])) == "val"
     if loose and (split == "val" or renamed):

@@ -22,6 +22,8 @@ from input_pipeline.layouts.splits import (
     words,
 )
 
+_NUMBERING = re.compile(r"([-_.]?(part|shard|chunk)?[-_.]?\d.*|[-_]([a-z]|[0-9a-f]{6,}))$")
+
 
 class _Rows(Protocol):
     labels: list[Any]
@@ -55,6 +57,16 @@ def configurations(shards: Sequence[str]) -> dict[str, list[str]]:
     return found
 
 
+def series(shards: Sequence[str]) -> list[list[str]]:
+    """Grouped by the name that tells their split, less what numbers them."""
+    found = defaultdict(list)
+    for shard in shards:
+        name = next(filter(split_of, reversed(shard.rpartition(".")[0].split("/"))), "")
+        at = max(0, *(name.lower().rfind(word) for word in ("train", "val", "test", "dev")))
+        found[name[:at], _NUMBERING.sub("", name[at:].lower())].append(shard)
+    return list(found.values())
+
+
 def by_name(root: Path, shards: Sequence[str]) -> Splits:
     """The splits that the shards' paths speak of. Shards with no such word are for training."""
     if len(groups := configurations(shards)) > 1:
@@ -66,6 +78,15 @@ def by_name(root: Path, shards: Sequence[str]) -> Splits:
                 [(name, _patterns(_named(group))) for name, group in list(groups.items())[:5]],
             )
     splits = _named(shards)
+    for split in ("train", "val"):
+        rivals = series([shard for shard in splits.get(split, ()) if split_of_shard(shard)])
+        if len(rivals) > 1:
+            firsts = {key: series(names)[0] for key, names in splits.items()}
+            readings = [(f"only {one[0]}", _patterns({**firsts, split: one})) for one in rivals[:5]]
+            raise ambiguous(
+                f"{root} has more than one {split} split: {some([one[0] for one in rivals])}.",
+                [*readings, ("all together", _patterns(splits))],
+            )
     if unnamed := [shard for shard in shards if not split_of_shard(shard)]:
         if len(unnamed) == len(shards):
             return {ALL: unnamed}

@@ -53,6 +53,12 @@ def is_plain_split(name: str) -> bool:
     return bool(split_of(name)) and not other_words(name)
 
 
+def is_called_a_split(name: str) -> bool:
+    """For a folder that is known to hold classes: `seg_train` too, but not `train_test`."""
+    found = set(map(_split_of_word, words(name))) - {None}
+    return is_plain_split(name) or (found == {"train"} and len(other_words(name)) == 1)
+
+
 def is_wrapper(name: str) -> bool:
     """A name such as `images` or `Dataset`, which says nothing of what is in the folder."""
     return bool(found := words(name)) and all(re.fullmatch(_FILLER, word) for word in found)
@@ -63,9 +69,9 @@ def is_unlabelled(name: str) -> bool:
 
 
 def by_split(names: Mapping[str, str]) -> dict[str, list[str]]:
-    """From each name's split to each split's names. `eval` beside `val` or `dev` is the test."""
+    """Each split's names, from each name's split. `eval` or `holdout` beside `val` tests."""
     groups = {split: [name for name in names if names[name] == split] for split in SPLITS}
-    evals = [name for name in groups["val"] if {"eval", "evaluation"} & set(words(name))]
+    evals = [name for name in groups["val"] if {"eval", "evaluation", "holdout"} & set(words(name))]
     if not groups["test"] and len(evals) < len(groups["val"]):
         groups |= {"val": [name for name in groups["val"] if name not in evals], "test": evals}
     return {split: group for split, group in groups.items() if group}

@@ -60,6 +60,12 @@ def require_unseen_validation(saved: RunRecord, wanted: RunRecord, config: Confi
             "This change would validate on images that the run has already trained on, and so "
             "flatter it. Undo it, start again with --fresh, or give it its own --workdir."
         )
+    is_moved = validation_differs(saved, wanted) and now.holdout == then.holdout
+    if wanted.held_out and is_moved and not (saved.seen and saved.seen.validated_share == 1):
+        raise InputError(
+            "With these files, other images would be held out, and the run has no record of "
+            "which of them it has trained on. Undo the change, or start again with --fresh."
+        )
 
 
 def _the_runs_reading(

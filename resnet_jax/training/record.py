@@ -42,6 +42,8 @@ class RunRecord:
     """Every change that the run has been continued with."""
     pixel_range: PixelRange | None = SIXTEEN_BITS
     seen: Seen | None = None
+    held_out: bool = False
+    """Whether its validation images were taken out of the training split."""
     best_from: int = 0
     """The epochs that were scored on other validation images or labels, and do not compete."""
 

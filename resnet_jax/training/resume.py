@@ -70,6 +70,7 @@ def new_record(config: Config, step: TrainStep, dataset: Dataset, processes: int
         conditions=_conditions(config, step, processes),
         pixel_range=dataset.pixel_range,
         seen=Seen.of(dataset),
+        held_out=dataset.held_out,
     )
 
 
@@ -123,6 +124,8 @@ def _changes(saved: RunRecord, wanted: RunRecord) -> dict[str, str]:
         changes["classes"] = f"{len(saved.classes)} -> {len(wanted.classes)}, differing in {odd}"
     elif saved.train_images != wanted.train_images:
         changes["training images"] = f"{saved.train_images:,} -> {wanted.train_images:,}"
+        if validation_differs(saved, wanted):
+            changes["validation images"] = "others"
     elif other := [part for part, digest in saved.data.items() if wanted.data[part] != digest]:
         changes["data"] = f"other {', '.join(other)}"
     elif validation_differs(saved, wanted):

@@ -89,7 +89,8 @@ def test_a_split_is_scored_by_name_and_training_only_when_asked(tmp_path, narrow
     with pytest.raises(InputError, match="no labelled val split"):
         scored(root, narrow, "val")
     shutil.rmtree(root / "test")
-    for folder in (root, root / "train"):
+    shutil.copytree(root / "train", tmp_path.with_name(f"{tmp_path.name}-x") / "seg_train")
+    for folder in (root, root / "train", tmp_path.with_name(f"{tmp_path.name}-x")):
         with pytest.raises(InputError, match="--split train"):
             scored(folder, narrow)
         assert len(scored(folder, narrow, "train")) == 9

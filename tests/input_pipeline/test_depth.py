@@ -10,6 +10,7 @@ from PIL import Image, PngImagePlugin
 
 from input_pipeline import decode_image
 from input_pipeline.check import find_problems
+from input_pipeline.depth import range_of, some_values
 from input_pipeline.errors import DataError, UnreadableImageError
 from input_pipeline.layouts import open_dataset
 from input_pipeline.pack import pack
@@ -48,8 +49,9 @@ def deep_set(root, *files):
         tiff((16 * COLOUR).astype(np.uint16)),
         tiff(np.float32(COLOUR).transpose(2, 0, 1), photometric="rgb", planarconfig="separate"),
         b"P6 16 16 65535\n" + (16 * COLOUR).astype(">u2").tobytes(),
+        b"P6 16 16 4095\n" + (16 * COLOUR).astype(">u2").tobytes(),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_every_kind_of_deep_image_keeps_its_contrast(tmp_path, data):
     found = deep_set(tmp_path, data, data).val.load(0)[1].astype(int)
@@ -130,3 +132,22 @@ def test_rotation_is_found_in_a_text_chunk_and_in_a_deep_tiff():
         tiff(np.uint16(image) << 8, extratags=[(274, 3, 1, 6)]),
     ):
         np.testing.assert_array_equal(decode_image(data), np.rot90(image, -1))
+
+
+def test_what_counts_as_an_outlier():
+    rng = np.random.default_rng(0)
+
+    def found(images):
+        return range_of([some_values(image) for image in images])
+
+    dark = rng.integers(100, 111, (40, 200, 200), np.uint16)
+    dark[:, 7, 7] = 65535
+    assert found(dark) == (100, 110)
+    dark[:, 20:23, 20:23] = rng.integers(1000, 4001, (40, 3, 3))  # a spot is the signal
+    assert found(dark)[1] == dark[:, 20:23].max()
+    ten_bits = rng.integers(0, 1024, (40, 32, 32), np.uint16)
+    ten_bits[0] *= 64
+    assert 1023 <= found(ten_bits)[1] < 1300
+    floats = 1e6 + rng.random((4, 32, 32))
+    floats[:, :2], floats[:, 2:4] = -9999, -32768
+    assert found(floats) == pytest.approx((1e6, 1e6 + 1), abs=0.01)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 import tarfile
 
@@ -217,3 +218,27 @@ def test_parquet_that_holds_paths(tmp_path, form):
     files[0].unlink()
     with pytest.raises(DataError, match="holds the paths of its images"):
         open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "is_one_split"),
+    [
+        ("train-0 train-1 train_part2 train-a", True),
+        ("train-00000-of-00002-1f2e3d4c train-00001-of-00002-a9b8c7d6", True),
+        ("set1k-train-0000 set1k-train-0001", True),
+        ("train-0 trainval-0", False),
+        ("train train_aug", False),
+        ("fold0_train fold1_train", False),
+        ("cifar-train-0 mnist-train-0", False),
+    ],
+)
+def test_only_shards_that_differ_in_their_number_are_one_split(tmp_path, names, is_one_split):
+    for name in (*names.split(), "val-0"):
+        write_tar(tmp_path / f"{name}.tar", {0: b"0", 1: b"1"})
+    if is_one_split:
+        assert len(open_dataset(tmp_path).train) == 2 * len(names.split())
+        return
+    with pytest.raises(DataError, match="more than one train split") as refusal:
+        open_dataset(tmp_path)
+    settings = re.findall(r"data\.splits=([^'\n]*)", str(refusal.value))
+    assert [len(open_dataset(tmp_path, splits=text).train) for text in settings] == [2, 2, 4]

@@ -43,6 +43,11 @@ def counts(dataset):
         ("{a,b}/{train,test}", ("a b", 8, 8)),
         ("{a,b}/{Train,Valid,Test} c/Train", ("a b c", 12, 8, 8)),
         ("train_test/{train,test}/{a,b}", ("a b", 8, 8)),
+        ("{bus,train}/{train,test}", ("bus train", 8, 8)),
+        ("{a,b} {a,b}/test", ("a b", 8, 8)),
+        ("{train,val,holdout}/{a,b}", ("a b", 8, 8, 8)),
+        ("{train,val,test_here,test_abroad}/{a,b}", ("a b", 8, 8)),
+        ("bullet_train/{a,b} toy_train/{c,d}", ("bullet_train toy_train", 14, 2)),
         ("{bus,car,train}", ("bus car train", 9, 3)),
         ("train_station/{in,out} dev_kit airport", ("airport dev_kit train_station", 13, 3)),
         ("cat/{tabby,siamese} dog/{pug,collie}", ("cat dog", 14, 2)),
@@ -69,6 +74,10 @@ def test_splits_are_known_as_people_name_them(tmp_path, folders, expected):
         ("Dataset/{0,1} Examples", ["0 1", "Dataset Examples"]),
         ("{images_part_1,images_part_2}", ["images_part_1 images_part_2"]),
         ("{train,val}/{images,masks}", ["images masks"]),
+        ("{images,masks}/{train,val}", ["images masks"]),
+        ("{nut,bolt}/train/good {nut,bolt}/test/{good,broken}", ["bolt nut"]),
+        ("learn/{cat,dog} check/{Cat,Dog}", ["check learn", "Cat Dog cat dog", "Cat Dog"]),
+        ("train/{a,b} train/val/{a,b}", ["a b val"]),
     ],
 )
 def test_what_could_be_read_in_two_ways_is_refused_with_a_setting_for_each(
@@ -95,6 +104,11 @@ def test_what_could_be_read_in_two_ways_is_refused_with_a_setting_for_each(
 def test_a_faulty_setting_is_explained(tmp_path, setting, message):
     with pytest.raises(DataError, match=message):
         open_dataset(tree(tmp_path, "{A,B}/{cat,dog}"), splits=setting)
+
+
+def test_a_test_split_that_validates_must_have_the_training_classes(tmp_path):
+    with pytest.raises(DataError, match="'Cat', 'Dog'"):
+        open_dataset(tree(tmp_path, "train/{cat,dog} test/{Cat,Dog}"))
 
 
 def test_a_table_of_labels_is_named_and_never_overruled_by_folders(tmp_path):

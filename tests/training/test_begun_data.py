@@ -26,7 +26,7 @@ def record_of(config, dataset):
     splits = {"training": fingerprint(dataset.train), "validation": fingerprint(dataset.val)}
     data = {f"{split} {k}": v for split, parts in splits.items() for k, v in parts.items()}
     fields = (settings(config), dataset.classes, len(dataset.train), "")
-    return RunRecord(*fields, data=data, seen=Seen.of(dataset))
+    return RunRecord(*fields, data=data, seen=Seen.of(dataset), held_out=dataset.held_out)
 
 
 def names(dataset):
@@ -67,6 +67,9 @@ def test_a_run_keeps_its_held_out_images_when_files_move(tmp_path):
     assert {now.val.source(n).stored() for n in range(len(now.val))} == held
     assert len(now.train) == 80 - 18
     require_unseen_validation(begun, record_of(config, now), config)
+    older = dataclasses.replace(begun, seen=None)
+    with pytest.raises(InputError, match="no record of which"):
+        require_unseen_validation(older, record_of(config, find_dataset(config, older)), config)
 
 
 @pytest.mark.parametrize("knows_its_images", [True, False])
