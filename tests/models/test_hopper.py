@@ -1,6 +1,7 @@
 """The Hopper path as a whole: its mathematics, its choices, and its lowering."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections import Counter
@@ -18,15 +19,15 @@ from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
 from resnet_jax.models import kernel_plan as kernels
-from resnet_jax.models.fused_resnet import ResNet
+from resnet_jax.models.fused_resnet import FusedResNet
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
 from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
-from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import variable_shapes
+from resnet_jax.models.layers import MomentsNorm
+from resnet_jax.models.registry import PlainResNet, variable_shapes
 from resnet_jax.models.remat import Remat
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, ResNet
 from resnet_jax.training.compile import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import ROOT, small_config
@@ -55,8 +56,16 @@ def gradients(model, images, mesh):
     return jax.jit(jax.shard_map(step, mesh=mesh, check_vma=False, **specs))
 
 
+def plain(model):
+    norm = functools.partial(MomentsNorm, axis_name=DATA_AXIS)
+    module = ResNet(
+        model.block, model.depths, model.num_classes, model.width, False, model.dtype, norm
+    )
+    return PlainResNet(module, True, Remat())
+
+
 def shapes_of(model):
-    return variable_shapes(model.clone(layers=ReferenceLayers(np.float32, train=False)))
+    return variable_shapes(plain(model))
 
 
 @pytest.mark.parametrize("recomputed", [0, 3])
@@ -64,11 +73,10 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
     """Through the passes' references, in float64. A projecting block, then a plain one."""
     rng, mesh = np.random.default_rng(0), data_mesh(2)
     ours = HopperLayers(always, DATA_AXIS, run=Runner(lambda shape: None, 1))
-    stock = ReferenceLayers(np.float64, train=True, axis=DATA_AXIS)
     images = rng.standard_normal((4, 21, 26, 3))
     with jax.enable_x64():
-        models = [ResNet(x, Bottleneck, (2,), 3, 4, dtype=np.float64) for x in (ours, stock)]
-        models[0] = models[0].clone(recompute=Remat(recomputed))
+        fused = FusedResNet(ours, Bottleneck, (2,), 3, 4, dtype=np.float64, remat=Remat(recomputed))
+        models = [fused, plain(fused)]
         variables = jax.tree.map(
             lambda v: v + 0.2 * rng.standard_normal(v.shape),
             init_variables(shapes_of(models[0]), 0, "resnet50"),
@@ -79,7 +87,7 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
 
 def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     layers = HopperLayers(always, run=Runner(lambda shape: None, 1))
-    model = ResNet(layers, Bottleneck, (3,), 3, 4, recompute=Remat(4))
+    model = FusedResNet(layers, Bottleneck, (3,), 3, 4, remat=Remat(4))
     variables, images = shapes_of(model), np.zeros((2, 20, 28, 3), np.float32)
 
     def kept(variables):
@@ -103,7 +111,7 @@ def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     ids=["large", "small"],
 )
 def test_a_sharded_network_lowers_for_cuda_with_every_kernel(layers, expected):
-    model, mesh = ResNet(layers, Bottleneck, (1,), 3, dtype="bfloat16"), data_mesh(2)
+    model, mesh = FusedResNet(layers, Bottleneck, (1,), 3, dtype="bfloat16"), data_mesh(2)
     images = jax.ShapeDtypeStruct((6, 32, 32, 3), np.float32)
     traced = gradients(model, images, mesh).trace(shapes_of(model), images)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,14 +1,18 @@
+import runpy
+from pathlib import Path
+
 import jax
 import numpy as np
+import optax
 import pytest
 
 from resnet_jax.config import Config, ModelConfig, override
+from resnet_jax.models import resnet
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import build_model, variable_shapes
-from resnet_jax.training.objective import cross_entropy
 from tests.compare import assert_trees_close
 from tests.models.torchvision_weights import as_torchvision, load_into, state_of
 
@@ -60,7 +64,8 @@ def test_logits_gradients_and_statistics_match_torchvision(torch, layers, name, 
 
     rng = np.random.default_rng(0)
     images, labels = rng.standard_normal((3, 45, 40, 3)), np.array([1, 4, 2])
-    model = model_of(name, 5, layers, **settings).clone(dtype=np.float64)
+    model = model_of(name, 5, layers, **settings)
+    model = model.clone(dtype=np.float64) if layers is FOLDED else model
     with jax.enable_x64():
         variables = jax.tree.map(
             lambda v: v + 0.2 * rng.standard_normal(v.shape) if v.ndim == 1 else np.float64(v),
@@ -69,7 +74,8 @@ def test_logits_gradients_and_statistics_match_torchvision(torch, layers, name, 
 
         def loss(params):
             logits, new = model.apply(variables | {"params": params}, images, mutable="batch_stats")
-            return cross_entropy(logits, labels).mean(), (logits, new["batch_stats"])
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            return losses.mean(), (logits, new["batch_stats"])
 
         grads, (logits, moments) = jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
 
@@ -110,3 +116,17 @@ def test_the_plan_knows_the_shapes_that_the_model_meets(stem, size):
     model = build_model(config, 2, FastLayers(lambda *shape: met.add(shape)))
     jax.eval_shape(model.init, jax.random.key(0), np.zeros((3, size, size, 3)))
     assert met == plan_kernels(config, "gpu", 1).folded_shapes
+
+
+def test_the_plain_resnet_can_be_copied_out_and_has_the_fused_ones_variables(tmp_path):
+    source = Path(resnet.__file__).read_text()
+    assert "resnet_jax" not in source
+    (tmp_path / "copy.py").write_text(source)
+    copied = runpy.run_path(str(tmp_path / "copy.py"))
+    net = copied["ResNet"](*copied["ARCHITECTURES"]["resnet50"], num_classes=1000)
+    images = jax.ShapeDtypeStruct((2, 64, 64, 3), np.float32)
+    logits, variables = jax.eval_shape(
+        lambda x: net.init_with_output(jax.random.key(0), x, train=True), images
+    )
+    assert logits.shape == (2, 1000)
+    assert variables == variable_shapes(model_of("resnet50", 1000))

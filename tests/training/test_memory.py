@@ -97,7 +97,7 @@ def test_recomputed_blocks_need_less_memory_for_the_same_gradients_and_statistic
 
     def run(recompute):
         def projected(params, x):
-            y, changed = stage.clone(recompute=recompute).apply({"params": params}, x, mutable=True)
+            y, changed = stage.clone(remat=recompute).apply({"params": params}, x, mutable=True)
             return (y * x).sum(), changed["batch_stats"]
 
         lowered = jax.jit(jax.grad(projected, (0, 1), has_aux=True)).lower(params, x)
