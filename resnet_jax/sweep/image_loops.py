@@ -182,12 +182,12 @@ def _has_begun(member: Member) -> bool:
     return bool(Checkpoints(Path(str(member.config.workdir))).newest_first())
 
 
-def _write_score(member: Member, run: Run, diverged: set[Run]) -> records.Score:
+def _write_score(member: Member, run: Run, diverged: set[Run]) -> records.MemberHistory:
     try:
         run.wait_for_saves()  # a score must have its checkpoint behind it
     except Diverged:
         diverged.add(run)
-    history, best, score = run.record.history, run.record.best, records.Score(member.number)
+    history, best, score = run.record.history, run.record.best, records.MemberHistory(member.number)
     score.curves = {name: [getattr(row, name) for row in history] for name in _CURVES}
     if best and math.isfinite(best.val_loss):
         score.best_epoch = best.epoch
@@ -196,5 +196,5 @@ def _write_score(member: Member, run: Run, diverged: set[Run]) -> records.Score:
     elif run.is_over and len(history) < run.config.epochs:
         score.ended = "stopped early"
     path = Path(str(member.config.workdir), records.SCORES)
-    paths.write_text(path, records.encode(records.Scores([score])))
+    paths.write_text(path, records.encode(records.Histories([score])))
     return score

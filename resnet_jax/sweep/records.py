@@ -44,7 +44,7 @@ class SweepPlan:
 
 
 @dataclass
-class Score:
+class MemberHistory:
     """How far one member has come."""
 
     member: int
@@ -62,14 +62,14 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Scores:
-    scores: list[Score]
+class Histories:
+    scores: list[MemberHistory]
     format_version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
 class MemberCheckpoint:
-    score: Score
+    score: MemberHistory
     folder: Path
     row: int
     """Of the folder's arrays."""
@@ -137,7 +137,7 @@ def read_saved(workdir: Path) -> dict[int, MemberCheckpoint]:
         folders = _saves(workdir)
         for folder in folders:
             with contextlib.suppress(FileNotFoundError, msgspec.MsgspecError):
-                for row, score in enumerate(_decode(folder / SCORES, Scores).scores):
+                for row, score in enumerate(_decode(folder / SCORES, Histories).scores):
                     old = found[score.member].score if score.member in found else None
                     if not old or (score.epochs, score.ended) > (old.epochs, old.ended):
                         found[score.member] = MemberCheckpoint(score, folder, row)

@@ -10,7 +10,7 @@ from typing import Any
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths, store
 from resnet_jax.sweep import records
-from resnet_jax.sweep.records import Choice, Score
+from resnet_jax.sweep.records import Choice, MemberHistory
 from resnet_jax.text import csv_text, first_few
 
 _REPEATS = ("seed", "data.fold")
@@ -83,7 +83,7 @@ def read_whole_results(workdir: Path) -> SweepResult:
 
 def read_results(workdir: Path) -> SweepResult:
     plan, saved = records.read_plan(workdir), records.read_saved(workdir)
-    scores = [saved[n].score if n in saved else Score(n) for n in range(len(plan.members))]
+    scores = [saved[n].score if n in saved else MemberHistory(n) for n in range(len(plan.members))]
     members = [_member(score, plan) for score in scores]
     alike = defaultdict(list)
     for member in members:
@@ -111,7 +111,7 @@ def merge(workdir: Path) -> SweepResult:
     return result
 
 
-def _member(score: Score, plan: records.SweepPlan) -> MemberResult:
+def _member(score: MemberHistory, plan: records.SweepPlan) -> MemberResult:
     def at_best(name: str) -> float | None:
         curve = score.curves.get(name, [])
         return curve[score.best_epoch - 1] if 0 < score.best_epoch <= len(curve) else None

@@ -148,13 +148,15 @@ def _best_ranked(result: SweepResult) -> list[int]:
 
 def _from_folder(workdir: Path, numbers: list[int], *, latest: bool) -> list[TableModel]:
     plan, saved = records.read_plan(workdir), records.read_saved(workdir)
-    prefix = "state/params/" if latest else "best_params/"
 
     @functools.cache
     def stacked(folder: Path) -> dict[str, np.ndarray]:
         file: Any
         with safe_open(folder / records.ARRAYS, "numpy") as file:
-            names = file.keys()
+            names, prefix = file.keys(), "best_params/"
+            if latest:
+                has_average = any(name.startswith("state/ema/") for name in names)
+                prefix = "state/ema/params/" if has_average else "state/params/"
             wanted = ["mean", "deviation", *(name for name in names if name.startswith(prefix))]
             return {name.removeprefix(prefix): file.get_tensor(name) for name in wanted}
 

@@ -3,11 +3,8 @@
 import functools
 import json
 import logging
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import Config, as_dict, check
@@ -20,10 +17,9 @@ from resnet_jax.sweep.run import sweep
 from resnet_jax.tabular.data import Rows
 from resnet_jax.tabular.epoch import TableEpoch
 from resnet_jax.tabular.states import TableStates
-from resnet_jax.tabular.sweep import data_of, member_mesh, rows_in, train_tables
+from resnet_jax.tabular.sweep import data_of, log_rows, member_mesh, rows_in, train_tables
 from resnet_jax.training import run_files
 from resnet_jax.training.history import Epoch
-from resnet_jax.training.optimizer import Schedule
 
 if TYPE_CHECKING:
     from resnet_jax.training.train import TrainResult
@@ -45,7 +41,7 @@ def train_table(
     except Interrupted:
         _write_logs(config, read_results(workdir))
         raise
-    history = _write_logs(config, result := read_results(workdir))
+    kernels, history = _write_logs(config, result := read_results(workdir))
     if (member := result.members[0]).status == "diverged":
         raise RunError(
             f"The loss became NaN or infinite in epoch {member.epochs + 1}. The best weights "
@@ -55,7 +51,7 @@ def train_table(
     if early:
         log.info(f"Stopped early: no better loss in {config.early_stopping.patience} epochs.")
     log.info(f"Best validation loss: {best.val_loss:.4g} at epoch {best.epoch}. See {workdir}")
-    return TrainResult(str(workdir), _kernels(config), early, best, history)
+    return TrainResult(str(workdir), kernels, early, best, history)
 
 
 def train_members(
@@ -79,37 +75,24 @@ def train_members(
         train_tables(own, TableStates(workdir, place, lock, list(own)), preemption, options.chunk)
 
 
-def _rows(config: Config) -> Rows:
-    return rows_in(paths.work_folder(config), [config])[0]
-
-
-def _kernels(config: Config) -> str:
-    if config.model.kernels != "hopper":  # `auto` never takes our kernel for a single run
+def _kernels(run: Rows) -> str:
+    if run.config.model.kernels != "hopper":  # `auto` never takes our kernel for a single run
         return "xla"
-    return TableEpoch([_rows(config)], member_mesh(config, 1)).kernels(1)
+    return TableEpoch([run], member_mesh(run.config, 1)).kernels(1)
 
 
-def _write_logs(config: Config, result: SweepResult) -> tuple[Epoch, ...]:
-    """A regression has no accuracies, and its images are rows."""
+def _write_logs(config: Config, result: SweepResult) -> tuple[str, tuple[Epoch, ...]]:
+    """Returns the kernels that ran, and the log's rows."""
     from resnet_jax.training.logs import Logs
 
-    steps, workdir, curves = _rows(config).steps, Path(result.workdir), result.curves[0]
-    schedule, nan, history = Schedule.of(config, steps), math.nan, []
-    rates = schedule(steps * np.arange(1, config.epochs + 1) - 1).tolist()
-    columns = (curves.get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
-    for epoch, (train, val, seconds) in enumerate(np.array(list(columns)).T.tolist(), start=1):
-        rate, speed = (
-            rates[epoch - 1],
-            steps * config.batch_size / seconds,
-        )
-        history.append(
-            Epoch(epoch, rate, train, nan, val, nan, seconds, speed, nan, 0.0, epoch * steps)
-        )
+    (run,) = rows_in(workdir := Path(result.workdir), [config])
+    curves = (result.curves[0].get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
+    kernels, history = _kernels(run), log_rows(run, 1, *curves)
     fields = {"format_version": paths.RUN_CONFIG_VERSION, **as_dict(config)}
     try:
-        text = json.dumps(fields | {"resolved": {"kernels": _kernels(config)}}, indent=2)
+        text = json.dumps(fields | {"resolved": {"kernels": kernels}}, indent=2)
         paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")
     except OSError as error:
         raise paths.cannot_write(error.filename or workdir, error) from None
     Logs(workdir, history)
-    return tuple(history)
+    return kernels, tuple(history)

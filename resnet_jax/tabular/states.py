@@ -16,7 +16,7 @@ from resnet_jax.cluster import slurm
 from resnet_jax.storage import paths, store
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.sweep import records
-from resnet_jax.sweep.records import MemberCheckpoint, Score
+from resnet_jax.sweep.records import MemberCheckpoint, MemberHistory
 from resnet_jax.training.run_files import is_table_save
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class TableStates:
         arrays = self._arrays(saved.folder / records.ARRAYS)
         return jax.tree.map_with_path(lambda path, _: arrays[_name(path)][saved.row], like)
 
-    def save(self, scores: list[Score], tree: Any, **more: np.ndarray) -> None:
+    def save(self, scores: list[MemberHistory], tree: Any, **more: np.ndarray) -> None:
         """Every array has a row for each score. Saves that are then outdated are removed."""
         self._lock.require_held()
         arrays = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)} | more
@@ -53,7 +53,9 @@ class TableStates:
         (partial := final.with_suffix(store.PARTIAL)).mkdir()
         try:
             save_file(arrays, partial / records.ARRAYS)
-            (partial / records.SCORES).write_text(records.encode(records.Scores(scores)), "utf-8")
+            (partial / records.SCORES).write_text(
+                records.encode(records.Histories(scores)), "utf-8"
+            )
             shutil.copymode(partial / records.SCORES, partial / records.ARRAYS)  # it is private
             store.commit(partial)
         except SafetensorError as error:

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.gpu.tracing import annotate
 from resnet_jax.sweep import records
 from resnet_jax.sweep.members import program_of
-from resnet_jax.sweep.records import Score
+from resnet_jax.sweep.records import MemberHistory
 from resnet_jax.tabular.data import Rows, find_rows, is_constant
 from resnet_jax.tabular.epoch import Progress, Report, TableEpoch
 from resnet_jax.tabular.states import TableStates
 from resnet_jax.text import counted, first_few, format_bytes, format_duration, printable
+from resnet_jax.training.history import Epoch
+from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.state import stack
 
 _LINE_SECONDS = 5.0
@@ -90,6 +92,20 @@ def train_tables(
                 "Out of memory. Look for other programs on the card with nvidia-smi, or train "
                 "fewer members at once with --chunk. What was saved before is whole."
             ) from None
+
+
+def log_rows(run: Rows, first_epoch: int, *curves: Sequence[Any]) -> list[Epoch]:
+    """From each epoch's training loss, validation loss and seconds.
+
+    A regression has no accuracies, and its images are rows.
+    """
+    epochs = first_epoch + np.arange(len(curves[0]))
+    rates = np.asarray(Schedule.of(run.config, run.steps)(run.steps * epochs - 1))
+    rows, nan = run.steps * run.config.batch_size, math.nan
+    return [
+        Epoch(n, lr, train, nan, val, nan, seconds, rows / seconds, nan, 0.0, n * run.steps)
+        for n, lr, train, val, seconds in zip(epochs.tolist(), rates.tolist(), *curves, strict=True)
+    ]
 
 
 def _describe(runs: Iterable[Rows]) -> None:
@@ -193,7 +209,7 @@ class _Chunk:
         self._runs: list[Rows] = []
         self._scores, progress = [], []
         for number, run in runs.items():
-            score, start = Score(number), epoch.first_progress(run)
+            score, start = MemberHistory(number), epoch.first_progress(run)
             if number in states.saved:
                 score = copy.deepcopy(states.saved[number].score)
                 start = epoch.packed(states.restore(number, epoch.trees(start)))
@@ -247,14 +263,17 @@ class _Chunk:
         before, self._clock = self._clock, time.perf_counter()
         if report.epoch.any():
             self._reports.append((report, self._clock - before))
-        if on_metrics := self._runs[0].config.on_metrics:
-            for row in np.flatnonzero(report.epoch):
-                epoch, unit = int(report.epoch[row]), self._units[row]
-                metrics = {"epoch": epoch, "epoch_time_s": self._clock - before}
-                metrics["train_loss"] = report.train_loss[row] * unit
-                metrics["val_loss"] = report.val_loss[row] * unit
-                on_metrics(epoch * self._runs[row].steps, {k: float(v) for k, v in metrics.items()})
+        if self._runs[0].config.on_metrics:
+            self._report_metrics(report, self._clock - before)
         return bool(report.goes_on.any())
+
+    def _report_metrics(self, report: Report, seconds: float) -> None:
+        from resnet_jax.training.run import report_metrics  # it loads Grain and Orbax
+
+        for n in np.flatnonzero(report.epoch):
+            run, unit = self._runs[n], self._units[n]
+            losses = [report.train_loss[n] * unit], [report.val_loss[n] * unit]
+            report_metrics(run.config, *log_rows(run, report.epoch[n], *losses, [seconds]))
 
     def _line(self, epochs_left: int) -> str:
         report, seconds = self._reports[-1]

@@ -388,6 +388,16 @@ def test_on_metrics_gets_each_epoch_of_a_table(base, tmp_path):
     calls = []
     config = dataclasses.replace(base, workdir=str(tmp_path), on_metrics=lambda *c: calls.append(c))
     history = resnet_jax.train(config).history
-    assert [(step, metrics["val_loss"]) for step, metrics in calls] == [
-        (row.step, row.val_loss) for row in history
+    assert [(step, metrics["lr"], metrics["val_loss"]) for step, metrics in calls] == [
+        (row.step, row.lr, row.val_loss) for row in history
     ]
+
+
+def test_the_latest_weights_are_the_average_that_was_validated(base, tmp_path):
+    config = override(base, {"optimizer.ema": 0.9, "epochs": 2})
+    losses = table_sweep([Member(0, config)], tmp_path / "run").curves[0]["val_loss"]
+    model = export_member(tmp_path / "run", tmp_path / "last.safetensors", latest=True)
+    (run,) = find_rows([config])
+    rows = run.table.values[run.val]
+    error = np.mean((model.predict(rows[:, :-1]) - rows[:, -1]) ** 2)
+    assert error == pytest.approx(losses[-1], rel=1e-3)
