@@ -4,6 +4,11 @@ Threads will not do: each image passes the GIL on about ten times, and on a virt
 decoding threads were no faster than one. A worker imports neither JAX nor Grain and holds no index.
 Its pixels come back through anonymous memory, which `/dev/shm` does not limit and which cannot
 outlive us, and it ends when its pipe closes.
+
+Grain's `mp_prefetch` (0.2.19, two cores) takes 7% more CPU time on photographs at 224 px, 11% more
+on 64 px files, and 2.6 times as much once those are cached, since each of its workers then has its
+own cache and every batch crosses a process. Its workers import JAX, which takes 3.5 s of CPU time
+each, again for every validation pass.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import pytest
 from jax._src.pallas.mosaic.interpret import race_detection_state, shared_memory
 from jax._src.pallas.mosaic.interpret import utils as ranges
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
+from jax._src.pallas.mosaic_gpu.interpret import params
 from jax._src.state.types import TransposeTransform
 
 from resnet_jax.kernels.hopper import kernel, small_norm
@@ -46,7 +46,7 @@ def interpreted(*, rewrites=False):
 
 
 def _is_rewrite(report):
-    in_global_memory = f"memory_space_id={gpu_callbacks.get_memory_space_idx(plgpu.GMEM)},"
+    in_global_memory = f"memory_space_id={list(plgpu.MemorySpace).index(plgpu.GMEM)},"
     return report.count("write of") == report.count(in_global_memory) == 2
 
 
