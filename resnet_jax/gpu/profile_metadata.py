@@ -49,7 +49,7 @@ class ProfileMetadata:
         paths.write_text(folder / FILE, msgspec.json.encode(self).decode())
 
 
-def read_facts(path: Path) -> ProfileMetadata:
+def read_metadata(path: Path) -> ProfileMetadata:
     try:
         with path.open("rb") as file:
             fields = msgspec.json.decode(file.read(_MAX_BYTES), type=dict[str, Any])

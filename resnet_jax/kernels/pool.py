@@ -30,14 +30,6 @@ def norm_relu_pool(
     return _norm_relu_pool(axis, x, batch, scale, bias), batch
 
 
-def _pool(x: Array) -> tuple[Array, Array]:
-    return max_pool.winners(x, _WINDOW)
-
-
-def _unpool(dy: Array, place: Array, shape: tuple[int, ...]) -> Array:
-    return max_pool.to_winners(dy, place, shape, _WINDOW)
-
-
 _Saved = tuple[Array, Array, Array, Moments, Array, Array]
 
 
@@ -45,7 +37,7 @@ def _forward(
     axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array
 ) -> tuple[Array, _Saved]:
     sign = jnp.where(scale < 0, -1, 1).astype(x.dtype)
-    winners, place = _pool(x * sign)
+    winners, place = max_pool.winners(x * sign, _WINDOW)
     winners *= sign
     y = jnp.maximum(norm.normalize(winners, batch, scale, bias), 0).astype(x.dtype)
     return y, (x, winners, place, batch, scale, bias)
@@ -56,8 +48,8 @@ def _backward(axis: str | None, saved: _Saved, dy: Array) -> tuple[Array, None, 
     dy = jnp.where(norm.normalize(winners, batch, scale, bias) > 0, dy, 0)
     dscale, dbias = norm.parameter_gradients(winners, dy, batch)
     shared = norm.average((dscale, dbias), axis)
-    dx = norm.input_gradient(x, _unpool(dy, place, x.shape), batch, scale, *shared)
-    return dx, None, dscale, dbias
+    unpooled = max_pool.to_winners(dy, place, x.shape, _WINDOW)
+    return norm.input_gradient(x, unpooled, batch, scale, *shared), None, dscale, dbias
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

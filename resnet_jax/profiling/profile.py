@@ -44,7 +44,7 @@ def profile(
             "Nsight Systems left no report. It needs an NVIDIA GPU; see its output above."
         )
     if torch_mode:
-        ours = profile_metadata.read_facts(folder / profile_metadata.FILE)
+        ours = profile_metadata.read_metadata(folder / profile_metadata.FILE)
         on_cpu = ours.machine["device"] == "cpu"
         if ours.machine["devices"] > 1 and not on_cpu:
             log.warning("PyTorch runs on one GPU. To compare, set CUDA_VISIBLE_DEVICES to one.")

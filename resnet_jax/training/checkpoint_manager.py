@@ -16,7 +16,6 @@ from urllib.parse import quote, unquote
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 from orbax.checkpoint.checkpoint_managers import AnyPreservationPolicy, CustomSteps, LatestN
 
 from input_pipeline.workers import anonymous_file
@@ -140,10 +139,10 @@ class _Names(ocp.step.NameFormat):  # type: ignore[misc]
 
     def find_all(self, base_path: Any) -> Iterator[Any]:
         for step, path in checkpoints_in(Path(base_path)).items():
-            yield ocp.step.Metadata(step, epath.Path(path))
+            yield ocp.step.Metadata(step, path)
 
     def find_step(self, base_path: Any, step: int) -> Any:
-        return ocp.step.Metadata(step, epath.Path(checkpoints_in(Path(base_path))[step]))
+        return ocp.step.Metadata(step, checkpoints_in(Path(base_path))[step])
 
 
 class _Committed(ocp.path.atomicity.AtomicRenameTemporaryPath):  # type: ignore[misc]

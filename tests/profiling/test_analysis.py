@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from resnet_jax.gpu.profile_metadata import read_facts
+from resnet_jax.gpu.profile_metadata import read_metadata
 from resnet_jax.models.cost import train_flops_per_image
 from resnet_jax.profiling import hlo, idle
 from resnet_jax.profiling.analysis import analyze
@@ -109,7 +109,7 @@ def test_a_users_layers_are_named_as_their_parameters_are(scope, place):
 
 def test_an_unknown_card_gets_no_peak(h200_traces, tmp_path):
     folder = shutil.copytree(h200_traces / "unharmed", tmp_path / "copy")
-    facts = read_facts(folder / "profile.json")
+    facts = read_metadata(folder / "profile.json")
     dataclasses.replace(facts, machine={"device": "NVIDIA H200 MIG 1g.18gb"}).save(folder)
     layers = analyze(folder)[0].layers
     assert (layers.ceilings, layers.model_flops_utilisation, layers.rows[0].bound_by) == (None,) * 3

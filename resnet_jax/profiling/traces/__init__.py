@@ -24,12 +24,12 @@ def locate(path: Path) -> tuple[Path, ProfileMetadata | None, Path]:
         if path.is_dir():
             path = _newest_in(path)
         if path.name == profile_metadata.FILE and _is_ours(path):
-            path = path.parent / profile_metadata.read_facts(path).trace
+            path = path.parent / profile_metadata.read_metadata(path).trace
             if path.with_suffix(".sqlite").exists():  # its export, which needs no nsys
                 path = path.with_suffix(".sqlite")
         for folder in path.resolve().parents[:_METADATA_ABOVE]:
             if _is_ours(folder / profile_metadata.FILE):
-                metadata = profile_metadata.read_facts(folder / profile_metadata.FILE)
+                metadata = profile_metadata.read_metadata(folder / profile_metadata.FILE)
                 if (folder / metadata.trace).resolve().with_suffix(
                     ""
                 ) == path.resolve().with_suffix(""):
