@@ -290,7 +290,7 @@ def check_documents(
     args: argparse.Namespace,
     inputs: Sequence[Path] = (),
     *,
-    sealed: Sequence[Path] = (),
+    read_only: Sequence[Path] = (),
     tables: Sequence[str] = (),
     figures: Sequence[str] = (),
 ) -> None:
@@ -302,7 +302,7 @@ def check_documents(
     read = [Path(flags[name]) for name in ("config", "ceilings") if flags.get(name)]
     data = [user_path(path)] if (path := flags.get("data.path")) else []
     folders = filter(Path.is_dir, data)
-    args.guard = outputs.Guard(args.overwrite, [*inputs, *read, *data], [*sealed, *folders])
+    args.guard = outputs.Guard(args.overwrite, [*inputs, *read, *data], [*read_only, *folders])
     named = [flags[name] for name in ("html", "export", "markdown", "out") if flags.get(name)]
     if len({path.resolve() for path in named}) < len(named):
         raise InputError("Two outputs have the same name. Give each its own.")

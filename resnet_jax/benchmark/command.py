@@ -147,7 +147,7 @@ def _run(
     """The record goes beside the run's work folder, which a benchmark never touches."""
     folder = Path(f"{paths.work_folder(config)}-bench")
     data = [cli.user_path(config.data.path)] if config.data.path else []
-    Guard(sealed=data).check_folder(folder, "--workdir")
+    Guard(read_only=data).check_folder(folder, "--workdir")
     file = RecordFile(folder)
     with signals_interrupt("Nothing had been measured yet."):
         record = file.save_each(records)

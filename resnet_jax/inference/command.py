@@ -143,7 +143,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
     for line in in_words(found.unused):
         log.info(f"Unused, {line}")
     read = paths.files_of_weights(cli.user_path(args.weights))
-    cli.check_documents(args, read, sealed=[found.top], tables=("classes", "confused"))
+    cli.check_documents(args, read, read_only=[found.top], tables=("classes", "confused"))
     trained = load()
     try:
         split, what = choose_images(found, trained, args.split, by_number=args.by_number)

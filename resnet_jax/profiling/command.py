@@ -71,7 +71,7 @@ def run_profile(args: argparse.Namespace, capture: Capture = capture_images) -> 
     if args.steps > MOST_STEPS:
         raise InputError(f"--steps is {args.steps:,}, but a trace holds at most {MOST_STEPS:,}.")
     data = [cli.user_path(config.data.path)] if config.data.path else []
-    cli.check_documents(args, data, sealed=list(filter(Path.is_dir, data)))
+    cli.check_documents(args, data, read_only=list(filter(Path.is_dir, data)))
     ceilings = read_ceilings(args.ceilings) if args.ceilings else None
     torch_mode = args.torch_mode if args.against else None
     folder = profile(capture, config, args.steps, use_nsys=args.nsys, torch_mode=torch_mode)

@@ -35,7 +35,7 @@ class Guard:
     overwrite: bool = False
     inputs: Sequence[Path] = ()
     """What the command reads. In a folder among them, all but our reports count as read."""
-    sealed: Sequence[Path] = ()
+    read_only: Sequence[Path] = ()
     """Folders in which nothing is written: data sets and checkpoints."""
 
     def check(self, path: Path, flag: str, is_report: Recogniser | None = None) -> None:
@@ -49,7 +49,7 @@ class Guard:
             return
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is a device or a pipe. Give a file's name as {flag}.")
-        if any(_holds(folder, path) for folder in self.sealed):
+        if any(_holds(folder, path) for folder in self.read_only):
             raise _is_input(path, flag)
         if _is_replaceable(path, is_report):
             return
@@ -63,11 +63,11 @@ class Guard:
 
     def check_folder(self, folder: Path, flag: str) -> None:
         """As `check`, for a folder that is to be added to."""
-        for sealed in self.sealed:
+        for read_only in self.read_only:
             # A split or a class may be a link to another disk.
-            if any(_is_inside(folder, one) for one in (sealed, *_linked_folders(sealed))):
+            if any(_is_inside(folder, one) for one in (read_only, *_linked_folders(read_only))):
                 raise InputError(
-                    f"{folder} is inside the data set or the checkpoints in {sealed}, which are "
+                    f"{folder} is inside the data set or the checkpoints in {read_only}, which are "
                     f"never changed. Give another {flag}."
                 )
         paths.require_writable(folder.absolute(), flag)

@@ -76,7 +76,7 @@ def run_members(
     cli.check_documents(
         args,
         [*data, *filter(Path.is_file, weights), *(workdir / name for name in paths.RUN_FILES)],
-        sealed=list(filter(Path.is_dir, data)),
+        read_only=list(filter(Path.is_dir, data)),
         tables=("members", "ranking"),
         figures=("val-loss", "train-loss"),
     )

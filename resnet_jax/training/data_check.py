@@ -67,7 +67,7 @@ def _sheet_path(args: argparse.Namespace, dataset: Dataset) -> Path:
     path = cli.user_path(args.sheet).absolute()
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"--sheet takes a name that ends in .png or .jpg, not {args.sheet!r}.")
-    outputs.Guard(args.overwrite, sealed=[dataset.root]).check(path, "--sheet", is_sheet)
+    outputs.Guard(args.overwrite, read_only=[dataset.root]).check(path, "--sheet", is_sheet)
     return path
 
 

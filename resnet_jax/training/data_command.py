@@ -71,7 +71,7 @@ def run_pack(args: argparse.Namespace) -> int:
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and packing never overwrites. Name a new folder.")
     dataset = find_dataset(config)
-    outputs.Guard(sealed=[dataset.root]).check_folder(out, "OUT")
+    outputs.Guard(read_only=[dataset.root]).check_folder(out, "OUT")
     for name, line in describe_reading(dataset):
         log.info(f"{name}: {line}")
     # A time limit should leave no more behind than Ctrl-C does.
