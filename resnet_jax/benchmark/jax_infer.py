@@ -181,7 +181,7 @@ def lower_forward(
         shapes.append(jax.tree.map(lambda x: shaped(x.shape, x.dtype), variables))
     options = None if config.model.build else _OPTIONS.get(name)
     jitted = jax.jit(forward, donate_argnums=0, keep_unused=True, compiler_options=options)
-    with jax.default_matmul_precision(precision.products):
+    with jax.default_matmul_precision(precision.matmul):
         return jitted.lower(*shapes)
 
 

@@ -150,7 +150,7 @@ class Precision(NamedTuple):
 
     dtype: Any
     """The type of the activations."""
-    products: str
+    matmul: str
     """How float32 operands are multiplied: a value for `jax.default_matmul_precision`."""
     scales_loss: bool = False
 

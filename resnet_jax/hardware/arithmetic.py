@@ -38,7 +38,7 @@ def _matmul(device: Any, name: str, plan: ProbePlan, sheet: Card | None) -> Matm
         n //= 2  # some cards have a sixty-fourth of their float32 rate
     with jax.enable_x64(name == "fp64"):
         a, b = (random_array(device, (n, n), precision.dtype, seed) for seed in (1, 2))
-        function = functools.partial(multiply, precision=precision.products)
+        function = functools.partial(multiply, precision=precision.matmul)
         program = compile_for(device, function, a, b)
         run = Repeated(lambda _: program(a, b))
         timing = run.time(plan.round_seconds)

@@ -187,7 +187,7 @@ class TableEpoch:
             out_specs=split,
             check_vma=False,
         )
-        with jax.default_matmul_precision(self._precision.products):
+        with jax.default_matmul_precision(self._precision.matmul):
             return jax.jit(sharded, donate_argnums=0).trace(*arguments)
 
     def compile(self, *arguments: Any) -> jax.stages.Compiled:

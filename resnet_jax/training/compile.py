@@ -224,7 +224,7 @@ class TrainStep:
             out_specs=specs,
             check_vma=False,  # gradients are averaged once, by hand
         )
-        with jax.default_matmul_precision(self._precision.products):
+        with jax.default_matmul_precision(self._precision.matmul):
             return jax.jit(sharded, donate_argnums=0).lower(state, self.constant_rate(0), *window)
 
     def _device_step(self, memory: MemoryPlan) -> DeviceStep:

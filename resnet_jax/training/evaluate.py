@@ -65,7 +65,7 @@ class Evaluator:
         sharded = jax.shard_map(
             eval_step, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
-        with jax.default_matmul_precision(precision.products):
+        with jax.default_matmul_precision(precision.matmul):
             lowered = jax.jit(sharded, in_shardings=[NamedSharding(mesh, s) for s in specs]).lower(
                 shapes,
                 jax.ShapeDtypeStruct((rows, size, size, 3), np.uint8),
