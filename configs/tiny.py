@@ -3,7 +3,7 @@
     python -m resnet_jax.main --config configs/tiny.py --data tiny-imagenet-200
 
 Its step's measured 14,339 images/s on one H200 imply about six minutes for the 50 epochs. Its
-accuracy on the whole set is unmeasured; docs/benchmarks.md has that on 20 classes.
+accuracy on the whole set is unmeasured.
 """
 
 from resnet_jax.config import Config, DataConfig, EarlyStoppingConfig, ModelConfig, OptimizerConfig

@@ -92,4 +92,5 @@ def test_settings_that_a_network_cannot_take_are_refused(changes, message):
 
 def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[1] / "docs" / "training.md").read_text()
-    assert set(settings(Config())) <= set(re.findall(r"^\| `([\w.]+)` \|", page, re.M))
+    keys = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
+    assert set(settings(Config())) <= set(re.findall(r"`([\w.]+)`", keys))

@@ -1,4 +1,4 @@
-"""Our own layout, which `input_pipeline.pack` writes. docs/data.md defines the format."""
+"""Our own layout, which `input_pipeline.pack` writes. docs/formats.md defines the format."""
 
 import bisect
 import functools
