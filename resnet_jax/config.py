@@ -263,7 +263,7 @@ def as_dict(config: Config) -> dict[str, Any]:
 def public_settings(config: Config) -> dict[str, Any]:
     """Without the paths, which hold user names: records get posted."""
     on_disk = not (config.model.weights or "hf:").startswith("hf:")
-    private = ("workdir", "data.path", *["model.weights"] * on_disk)
+    private = ("workdir", "data.path", *(["model.weights"] if on_disk else []))
     return {key: value for key, value in settings(config).items() if key not in private}
 
 

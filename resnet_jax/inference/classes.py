@@ -42,7 +42,7 @@ def match_classes(
 
     found = {name: sorted(outputs(name)) for name in wanted}
     unknown = [repr(name) for name, indices in found.items() if not indices]
-    lines = [f"  The model does not know {first_few(unknown, _LISTED)}."] * bool(unknown)
+    lines = [f"  The model does not know {first_few(unknown, _LISTED)}."] if unknown else []
     lines += [
         f"  {name!r} could be {' or '.join(trained.classes[index] for index in indices)}."
         for name, indices in found.items()

@@ -88,7 +88,9 @@ def _add(
 
 
 def _add_batch_size(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--batch-size", type=cli.positive, metavar="N", help="images at a time")
+    parser.add_argument(  # not the setting `batch_size`
+        "--batch-size", dest="at_once", type=cli.positive, metavar="N", help="images at a time"
+    )
 
 
 def _looks_like_weights(text: str) -> bool:
@@ -150,7 +152,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
     except DataError as error:
         raise InputError(str(error)) from None
     with cli.progress("Scoring", len(split)) as advance:
-        record = evaluate(trained, split, what, args.batch_size, advance, _recipe(args.config).loss)
+        record = evaluate(trained, split, what, args.at_once, advance, _recipe(args.config).loss)
     for reason in record.unreadable:
         log.warning(reason)
     cli.publish(evaluation_document(record, args.weights), args)
@@ -173,7 +175,7 @@ def run_predict(args: argparse.Namespace) -> int:
         raise InputError(str(error)) from None
     trained = _load(args)
     record: dict[str, list[Any]] = {"predictions": [], "unreadable": []}
-    for result in predict(trained, files, args.top, args.batch_size):
+    for result in predict(trained, files, args.top, args.at_once):
         if isinstance(result, Unreadable):
             log.warning(result.error)
             record["unreadable"].append(dataclasses.asdict(result))

@@ -21,7 +21,7 @@ def evaluation_document(record: "Evaluation", weights: str) -> Document:
         )
     renamed = any(score.label != score.name for score in record.classes)
     columns = {"class": "", **({"label": ""} if renamed else {}), "images": ",", "top-1": ".1%"}
-    rows = [(c.name, *[c.label] * renamed, c.images, c.top1) for c in record.classes]
+    rows = [(c.name, *([c.label] if renamed else []), c.images, c.top1) for c in record.classes]
     tables = [Table("classes", "Accuracy by class, the weakest first", columns, rows)]
     if record.confused:
         columns = {"class": "", "taken for": "", "images": ",", "of the class": ".1%"}

@@ -160,7 +160,9 @@ def work_of(config: Config, platform: str, devices: int) -> Work:
     elements = math.prod(_stage_shapes(config, config.batch_size // devices)[0])
     small = platform == "gpu" and elements < _LAUNCH_BOUND_BELOW
     network, parts = f"{config.model.name}, width {config.model.width}", config.optimizer.accumulate
-    return Work(network + f", in {parts} parts" * (parts > 1), config.precision, small, elements)
+    if parts > 1:
+        network += f", in {parts} parts"
+    return Work(network, config.precision, small, elements)
 
 
 def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:

@@ -9,9 +9,10 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from resnet_jax.errors import InputError, refuse_newer
+from resnet_jax.storage.paths import SWEEP_PLAN
 
 FORMAT_VERSION = 1
-PLAN, RESULTS, PARTS, MEMBERS = "sweep.json", "results.csv", "parts", "members"
+PLAN, RESULTS, PARTS, MEMBERS = SWEEP_PLAN, "results.csv", "parts", "members"
 SCORES, ARRAYS, STRATEGIES = "scores.json", "arrays.safetensors", "strategies.json"
 STATES = "state-*[0-9]"
 """In a part's folder: a checkpoint of one chunk of members on tables."""

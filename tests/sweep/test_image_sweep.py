@@ -92,7 +92,7 @@ def test_members_fine_tune_a_frozen_backbone_on_growing_images(
     pair = [Member(n, override(config, {"seed": n})) for n in range(2)]
     read = []
     monkeypatch.setattr(
-        image_loops, "load_trained", lambda s: read.append(load_pretrained(s)) or read[-1]
+        image_loops, "load_pretrained", lambda s, build: read.append(load_pretrained(s)) or read[-1]
     )
     sweep(pair, tmp_path, Options())
     (shared,), stored = read, load_pretrained(source).variables
@@ -110,7 +110,7 @@ def test_vectorised_members_match_the_loop_through_an_interruption(
     options, asks = Options(strategy="vectorised"), itertools.count()
     with monkeypatch.context() as patch:
         patch.setattr(
-            PreemptionHandler, "reason", lambda self: "SIGUSR1" if next(asks) > 1 else None
+            PreemptionHandler, "reason", lambda self: "SIGUSR1" if next(asks) > 2 else None
         )
         with pytest.raises(Interrupted, match="Saved at step 1"):
             sweep(members, tmp_path, options)

@@ -12,14 +12,14 @@ import pytest
 from PIL import Image
 
 import resnet_jax
-from input_pipeline.layouts import open_dataset
+from input_pipeline.layouts import find_images
+from input_pipeline.layouts.classes import assemble
 from resnet_jax.config import override, public_settings
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.training import finetune, tasks
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.resizing import resize, size_in_epoch
-from resnet_jax.training.state import TrainState
 from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights.file import write_weights
 from resnet_jax.weights.pretrained import Architecture
@@ -91,9 +91,9 @@ def test_a_benchmark_times_the_weights_network(cli, card, pretrained, tmp_path):
 
 
 def test_the_head_is_kept_for_the_same_classes_in_any_order(pretrained):
-    new = TrainState({"head": "new"}, {}, ())
-    assert finetune.start_from(pretrained, new, ("x", "z")).params["head"] == "new"
-    kept = finetune.start_from(pretrained, new, ("y", "x")).params["head"]
+    new = {"params": {"head": "new"}}
+    assert finetune.start_from(pretrained, new, ("x", "z"))["params"]["head"] == "new"
+    kept = finetune.start_from(pretrained, new, ("y", "x"))["params"]["head"]
     for name, value in pretrained.variables["params"]["head"].items():
         np.testing.assert_array_equal(kept[name], value[..., ::-1])
 
@@ -135,7 +135,7 @@ def test_the_device_resizes_as_pillow_does(size):
 
 
 def test_settings_can_be_chosen_without_the_validation_split(small_set):
-    dataset = open_dataset(small_set, holdout=0.2, always_hold_out=True)
+    dataset = assemble(find_images(small_set), 0.2, always_hold_out=True)
     assert (len(dataset.train), len(dataset.val)) == (33, 9)
     assert all(name.startswith("train/") for name in dataset.val.records.names)
 

@@ -19,9 +19,8 @@ from resnet_jax.gpu.allocator import GIB
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import data_mesh
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.fused_resnet import Stage
+from resnet_jax.models.fused_resnet import Bottleneck, Stage
 from resnet_jax.models.remat import Remat
-from resnet_jax.models.resnet import Bottleneck
 from resnet_jax.profiling import hlo
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.memory import MemoryEstimate, MemoryPlan, MemoryUse, choose_plan

@@ -86,7 +86,7 @@ def test_a_run_continues_with_other_variables_and_another_plan(small_set, tmp_pa
     first = weights_of(config, tmp_path)
     result = resnet_jax.train(override(config, {"epochs": 2, "memory.plan": "recompute"}))
     plan, said = "the first 3 blocks recomputed", capsys.readouterr().err
-    for text in ("parameter_server -> replicated", f"plain -> {plan}", f"Memory       {plan}: "):
+    for text in ("parameter_server -> replicated", f"plain -> {plan}", f", with {plan}\n"):
         assert text in said
     assert json.loads((tmp_path / "config.json").read_text())["resolved"]["memory_plan"] == plan
     assert first.params["block1"]["conv1"]["kernel"].shape == (11, 11, 3, 4)
@@ -115,7 +115,7 @@ def test_the_detectors_loss_over_two_devices_is_the_peers_over_the_whole_batch(t
     @jax.jit
     @functools.partial(jax.shard_map, mesh=step.mesh, in_specs=split, out_specs=split)
     def losses(found, *batch):
-        return task.outcome(found, task.examples(0, *batch)).loss[None]
+        return task.loss(found, task.examples(0, *batch)).loss[None]
 
     expected = multibox_loss(*map(torch.tensor, (*found, default_boxes(), np.int64(labels), boxes)))
     assert losses(found, images, labels, boxes).mean() == pytest.approx(expected.item(), rel=5e-3)

@@ -47,7 +47,7 @@ def wait_for(text, log, processes):
 @pytest.mark.cpu
 def test_a_signal_to_one_stops_both_and_one_process_ends_the_run(finished, tmp_path, start):
     config = override(finished[0], {"workdir": str(tmp_path / "run")})
-    leader, follower = both = start(config, 0, 1, pause_if="self._cluster.rank == 1")
+    leader, follower = both = start(config, 0, 1, pause_if="os.environ['JAX_PROCESS_ID'] == '1'")
     wait_for("Paused", tmp_path / "1.log", both)
     follower.send_signal(signal.SIGTERM)
     assert [process.wait(60) for process in both] == [75, 75]

@@ -69,12 +69,14 @@ def test_a_run_that_is_stopped_anywhere_and_moved_ends_with_the_same_bits(
 
     # Go on as a small step on a GPU does: from the middle of a window, at fixed addresses. That is
     # another program, which may round otherwise; one wrong batch would move a loss far more.
-    plan = dataclasses.replace(plan_kernels(config, "cpu", 2), launch_bound=True, window=4, lead=2)
+    plan = dataclasses.replace(
+        plan_kernels(config, "cpu", 2), launch_bound=True, window=4, steps_in_flight=2
+    )
     monkeypatch.setattr("resnet_jax.training.compile.plan_kernels", lambda *_: plan)
     history = resnet_jax.train(override(config, {"workdir": str(windowed)})).history
     expected = [float(row["train_loss"]) for row in rows_of(workdir)]
     assert [row.train_loss for row in history[:2]] == pytest.approx(expected[:2], rel=2e-3)
-    assert not [t for t in threading.enumerate() if t.name.startswith(("feed", "save"))]
+    assert not [t for t in threading.enumerate() if t.name.startswith(("prefetch", "save"))]
 
 
 @pytest.mark.cpu

@@ -41,7 +41,7 @@ def enter(workdir, kind, *, fresh=False):
     config = small_config()
     if kind == IMAGE_RUN:
         with WorkFolder(workdir, config, PreemptionHandler()) as opened:
-            opened.describe(RunRecord({}, (), 1, ""))
+            opened.write_config(RunRecord({}, (), 1, ""))
         return
     plan = folder.make_plan([Member(0, config)], [("", ())], tables=kind != IMAGE_SWEEP)
     with folder.claimed(workdir, plan, Options(fresh), PreemptionHandler(), kind):
@@ -93,7 +93,7 @@ def test_unrelated_files_stay_where_they_are(copy, finished, tmp_path):
         write(workdir / name, "precious")
     resnet_jax.train(copy)
     with WorkFolder(workdir, copy, PreemptionHandler()) as opened:
-        opened.make_room()
+        opened.archive()
     files = {path for path in workdir.rglob("*") if path.is_file()}
     stayed = {path for path in files if not path.is_relative_to(workdir / "earlier")}
     assert stayed == {workdir / name for name in UNRELATED}

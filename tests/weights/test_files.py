@@ -69,7 +69,7 @@ def test_export_takes_the_best_checkpoint_or_the_latest(cli, finished, tmp_path)
     np.testing.assert_array_equal(load_file("latest.safetensors")["fc.weight"], head.T)
     with safetensors.safe_open("new/best.safetensors", "np") as file:
         metadata = file.metadata()
-    assert (metadata["format_version"], len(json.loads(metadata["classes"]))) == ("1", 3)
+    assert (metadata["format_version"], len(json.loads(metadata["classes"]))) == ("2", 3)
     assert json.loads(metadata["preprocessing"])["size"] == config.data.image_size
     assert snapshot(workdir) == before
 
@@ -145,7 +145,7 @@ def test_a_damaged_or_newer_file_is_named(narrow, tmp_path):
         (whole[:-1], "not a whole"),
         (b"version https://git-lfs", "git lfs pull"),
         (b"\x80\x04\x95 a pickle of the older kind", "is a pickle"),
-        (whole.replace(b'"format_version":"1"', b'"format_version":"2"'), "Upgrade"),
+        (whole.replace(b'"format_version":"2"', b'"format_version":"3"'), "Upgrade"),
         (whole.replace(b'size\\": 16', b'size\\": -1'), "no valid preprocessing"),
         (whole.replace(b"resnet18", b"resnet19"), "no classifier"),
     ):
