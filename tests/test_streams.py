@@ -71,7 +71,7 @@ def test_a_message_keeps_only_its_own_line_breaks(text, shown):
 def test_control_characters_in_names_reach_no_terminal(cli, tmp_path, capsys):
     data = write_class_folders(tmp_path / NAME, ("ant", NAME), train=2, val=1)
     write(data / "train" / "ant" / f"{NAME}.png", "x")
-    Display().banner({"Data": str(data)})
+    Display().say(f"Data {data}")
     texts = [capsys.readouterr().err]
     for command in (("data", "check", data, "--list"), ("report", data), ("hardware", NAME)):
         texts.append("".join(cli(*command)[1:]))

@@ -9,7 +9,7 @@ from selenium import webdriver
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.profiling.timeline import Builder
+from resnet_jax.profiling.timeline import TimelineBuilder
 from resnet_jax.profiling.timeline_figure import MOST_SPANS, timeline_figure
 from tests.profiling.traces import steps, write_trace
 
@@ -99,7 +99,7 @@ def test_a_damaged_checkpoint_or_log_is_named(cli, copy, tmp_path):
 
 
 def test_a_long_timeline_is_drawn_with_few_spans_that_cover_it():
-    builder = Builder("test")
+    builder = TimelineBuilder("test")
     for number in range(100_000):
         builder.add(builder.kernels, 1000 * number + number % 97, 500, f"gemm{number % 9}", 0, 7)
     (series,) = timeline_figure(builder.build()).series

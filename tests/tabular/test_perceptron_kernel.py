@@ -12,7 +12,7 @@ from resnet_jax.tabular import epoch as table_epoch
 from resnet_jax.tabular import kernel as perceptron
 from resnet_jax.tabular.data import find_rows
 from resnet_jax.tabular.mlp import init_mlp, squared_error_in_one_kernel, takes_our_kernel
-from resnet_jax.training.optimizer import stack
+from resnet_jax.training.state import stack
 from tests.compare import assert_trees_close
 from tests.kernels.mosaic import interpreted
 
