@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pkgutil
 import re
 import runpy
 import sys
@@ -12,6 +13,9 @@ from typing import Any
 from resnet_jax.config import Config, check, override, settings, unknown_key_message
 from resnet_jax.errors import InputError
 from resnet_jax.text import did_you_mean
+
+_recipe_folders: list[str] = []
+"""Those that are on `sys.path` only because a recipe lies in them."""
 
 
 def recipe_folder() -> Path:
@@ -27,11 +31,7 @@ def recipe_names() -> list[str]:
 def load_recipe(file_or_name: str | os.PathLike[str]) -> Config:
     """Run a recipe and check its config. Unless the recipe names it, it takes the file's name."""
     path = _find(Path(os.path.expanduser(file_or_name)))
-    if (
-        path.resolve().parent != recipe_folder().resolve()
-        and (folder := str(path.parent.resolve())) not in sys.path
-    ):
-        sys.path.append(folder)  # so that it can import a model from the file beside it
+    _import_from(str(path.parent.resolve()))
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
@@ -61,6 +61,23 @@ def describe(config: Config) -> dict[str, Any]:
 def rebuild(described: dict[str, Any]) -> Config:
     base = load_recipe(described["recipe"]) if described["recipe"] else Config()
     return override(base, described["settings"])
+
+
+def _import_from(folder: str) -> None:
+    """Let a recipe import the modules beside it, and not an earlier recipe's of the same names."""
+    if folder in sys.path and folder not in _recipe_folders:
+        return
+    others = [other for other in _recipe_folders if other != folder]
+    if folder == str(recipe_folder().resolve()):  # a user's recipe may start from one of ours
+        _recipe_folders[:] = [*others, folder]
+    else:
+        _recipe_folders[:] = [folder, *others]
+        beside = {module.name for module in pkgutil.iter_modules([folder])}
+        for name in [name for name in sys.modules if name.partition(".")[0] in beside]:
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            if any(map(file.is_relative_to, others)):
+                del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if entry not in _recipe_folders] + _recipe_folders
 
 
 def _find(path: Path) -> Path:

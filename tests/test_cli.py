@@ -85,5 +85,5 @@ def test_the_commands_in_the_docs_parse_and_their_settings_exist():
     parser = build_parser()
     for line in examples:
         args = parser.parse_args(shlex.split(line, comments=True))
-        if getattr(args, "config", None):
+        if hasattr(args, "loaded_config") and args.config:
             cli.read_config(args)

@@ -22,7 +22,7 @@ def test_every_setting_survives_being_typed_out(name):
     config = load_recipe(name)
     typed = {key: str(value) for key, value in settings(config).items() if value is not None}
     assert config.name == name
-    assert override(Config(), typed) == config
+    assert settings(override(Config(), typed)) == settings(config)
 
 
 def test_any_text_is_accepted_as_the_right_type_or_refused_by_name():

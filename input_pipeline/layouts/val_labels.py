@@ -18,7 +18,7 @@ _VAL_IMAGES = 50_000
 _DEVKIT = "ILSVRC2012_devkit_t12"
 
 
-class Source(NamedTuple):
+class LabelSource(NamedTuple):
     layout: str
     path: Path
     """The file or folder that the labels come from."""
@@ -26,20 +26,20 @@ class Source(NamedTuple):
     """From the images' paths and the training classes, if there are any, to each image's class."""
 
 
-def find_source(val: Path, scanner: Scanner) -> Source | None:
+def find_source(val: Path, scanner: Scanner) -> LabelSource | None:
     def find(*names: str) -> Path | None:
         found = (scanner.find(place, name) for place in _places(val) for name in names)
         return next(filter(None, found), None)
 
     if table := find("val_annotations.txt"):
-        return Source("tiny-imagenet", table, partial(classes_from_table, table))
+        return LabelSource("tiny-imagenet", table, partial(classes_from_table, table))
     if table := find("LOC_val_solution.csv"):
-        return Source("imagenet-kaggle", table, partial(classes_from_table, table))
+        return LabelSource("imagenet-kaggle", table, partial(classes_from_table, table))
     folders = ("", "data/", f"{_DEVKIT}/data/", f"{_DEVKIT}/{_DEVKIT}/data/", "devkit/data/")
     if truth := find(*(folder + _GROUND_TRUTH for folder in folders)):
-        return Source("imagenet-devkit", truth, lambda images, _: _from_devkit(truth, images))
+        return LabelSource("imagenet-devkit", truth, lambda images, _: _from_devkit(truth, images))
     if boxes := find("Annotations/CLS-LOC/val", "ILSVRC/Annotations/CLS-LOC/val"):
-        return Source("imagenet-kaggle", boxes, lambda images, _: _from_xml(boxes, images))
+        return LabelSource("imagenet-kaggle", boxes, lambda images, _: _from_xml(boxes, images))
     return None
 
 

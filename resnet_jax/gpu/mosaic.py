@@ -25,7 +25,7 @@ def compiling_kernels(lowered: jax.stages.Lowered, device: Any) -> Iterator[None
     pool = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
     try:
         for attributes in reversed(distinct_kernels(lowered)):  # XLA starts from the front
-            pool.submit(_compile_alone, attributes, device)
+            pool.submit(_compile_kernel, attributes, device)
         yield
     finally:
         pool.shutdown(cancel_futures=True)
@@ -53,7 +53,7 @@ def _value(attribute: Any) -> Any:
     return attribute.value_bytes if isinstance(attribute, ir.StringAttr) else attribute.value
 
 
-def _compile_alone(attributes: dict[str, Any], device: Any) -> None:
+def _compile_kernel(attributes: dict[str, Any], device: Any) -> None:
     """The program is never run, so any operand will do."""
     sharding = jax.sharding.SingleDeviceSharding(device)
     like = jax.ShapeDtypeStruct((), np.float32, sharding=sharding)

@@ -36,7 +36,7 @@ _LOWER_IS_WORSE = ("clock_mhz", "power_limit_w")
 log = logging.getLogger(__name__)
 
 
-class Problem(NamedTuple):
+class ExactMatmul(NamedTuple):
     """Whole numbers, so that `a @ b.T` is exact in float32, in whatever order a card adds."""
 
     a: Any
@@ -47,15 +47,15 @@ class Problem(NamedTuple):
     """Of the product, weighted, modulo 2**32. The host has them without forming the product."""
 
 
-def make_problem(n: int) -> Problem:
+def make_problem(n: int) -> ExactMatmul:
     random = np.random.default_rng(0)
     a, b = random.integers(-_LARGEST_ENTRY, _LARGEST_ENTRY + 1, (2, n, n), np.int8)
     weights = random.integers(0, 2**32, n, np.uint32) | 1
     weighted = np.einsum("j,jk->k", weights, b.astype(np.uint32))
-    return Problem(a, b, weights, np.einsum("ik,k->i", a.astype(np.uint32), weighted))
+    return ExactMatmul(a, b, weights, np.einsum("ik,k->i", a.astype(np.uint32), weighted))
 
 
-def count_if_wrong(problem: Problem, wrong: Array) -> Array:
+def count_if_wrong(problem: ExactMatmul, wrong: Array) -> Array:
     product = multiply(problem.a, problem.b, preferred_element_type=np.float32)
     whole = product.astype(np.int32)
     entries = jnp.where(whole == product, whole, 2**30).astype(np.uint32)
@@ -112,7 +112,7 @@ class _Worker:
         self._reading = worst([self._reading, self._sensors.read()])
         return self._reading
 
-    def prepare(self, problem: Problem, *, with_pattern: bool) -> None:
+    def prepare(self, problem: ExactMatmul, *, with_pattern: bool) -> None:
         device, plan = self._device, self._plan
         try:
             triad = memory.measure(device, "triad", plan.array_bytes[-1], plan, None)

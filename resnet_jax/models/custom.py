@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.core import unfreeze
+from flax.traverse_util import flatten_dict
 from jax import Array
 
 from resnet_jax.errors import InputError, blaming
@@ -18,7 +19,6 @@ from resnet_jax.kernels.norm import widen
 
 _OTHER_COLLECTION = "@"
 """Marks, among `batch_stats`, each further collection that a module changes as it trains."""
-_SOWN = ("intermediates", "perturbations")
 _MATMULS = ("conv_general_dilated", "dot_general")
 _in_a_block = contextvars.ContextVar("in_a_block", default=False)
 
@@ -50,9 +50,8 @@ class CustomModel:
         """With the module's own initializers. Some layers exist only in training."""
         images = jnp.zeros((2, self.image_size, self.image_size, 3), self.dtype)
         found = _on_one_device(lambda: self.module.init(_streams(key), images, train=True))
-        found = {
-            name: tree for name, tree in unfreeze(nn.unbox(found)).items() if name not in _SOWN
-        }
+        found = unfreeze(nn.unbox(found))
+        found = {name: tree for name, tree in found.items() if not _is_sown(name, tree)}
         params, stats = found.pop("params", {}), found.pop("batch_stats", {})
         others = {_OTHER_COLLECTION + name: tree for name, tree in found.items()}
         return {"params": params, "batch_stats": stats | others}
@@ -103,6 +102,14 @@ class CustomModel:
                     f"{part} gives {found} for images {list(images.shape)}, but must give logits "
                     f"of the shape [batch, classes]: {[rows, classes]}."
                 )
+
+
+def _is_sown(collection: str, tree: Any) -> bool:
+    """Such values are no state: `sow` adds to a tuple in each call."""
+    if collection in ("params", "batch_stats"):
+        return False
+    grows = any(isinstance(leaf, tuple) for leaf in flatten_dict(tree).values())
+    return grows or collection in ("intermediates", "perturbations")
 
 
 def _streams(key: Array) -> dict[str, Array]:

@@ -31,7 +31,7 @@ from resnet_jax.training.train import require_classifier
 log = logging.getLogger(__name__)
 
 
-class Found(NamedTuple):
+class SweepData(NamedTuple):
     dataset: Dataset
     """Whole: `choose_images` takes a member's share."""
     fingerprint: str
@@ -65,7 +65,7 @@ def with_their_weights_networks(
     ]
 
 
-def survey(members: list[Member], workdir: Path, *, fresh: bool) -> list[Found]:
+def survey(members: list[Member], workdir: Path, *, fresh: bool) -> list[SweepData]:
     """Check each member's data, before anything is written."""
     found, digests = [], {}
     for member, dataset in _with_datasets(members, None if fresh else workdir):
@@ -78,12 +78,12 @@ def survey(members: list[Member], workdir: Path, *, fresh: bool) -> list[Found]:
                 log.info(f"{name}: {line}")
             splits = (fingerprint(split).values() for split in (dataset.train, dataset.val))
             digests[id(dataset)] = "-".join(digest for split in splits for digest in split)
-        found.append(Found(dataset, digests[id(dataset)]))
+        found.append(SweepData(dataset, digests[id(dataset)]))
     return found
 
 
 def train_images(
-    own: dict[Member, Found],
+    own: dict[Member, SweepData],
     workdir: Path,
     part: Path,
     asked: preemption.PreemptionHandler,

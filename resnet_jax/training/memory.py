@@ -33,7 +33,7 @@ class MemoryPlan:
     def __str__(self) -> str:
         blocks, measures = self.remat.blocks, []
         if self.microbatches > 1:
-            measures.append(f"{self.microbatches} micro-batches")
+            measures.append(f"{self.microbatches} microbatches")
         if blocks:
             measures.append(
                 f"the first {blocks} blocks recomputed" if blocks > 1 else "activations recomputed"

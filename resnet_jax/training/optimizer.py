@@ -1,6 +1,7 @@
 """The optimizer and its learning-rate schedule, both built from optax's."""
 
-from typing import Any, NamedTuple
+import logging
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from resnet_jax.errors import InputError, blaming
 
 _LONGEST_WARMUP = 0.2  # of the run
 _MUON_RMS = 0.2  # that of Adam's updates, so that one learning rate serves both (Liu et al. 2025)
+
+log = logging.getLogger(__name__)
 
 
 class Schedule(NamedTuple):
@@ -46,16 +49,10 @@ class Hyperparameters(NamedTuple):
     seed: Any = None
     momentum: Any = None
     weight_decay: Any = None
-    step_offset: Any = None
-    """See `RunRecord`. A user's optimizer counts the steps done, and not the place in the data."""
 
     @classmethod
-    def of(
-        cls, config: Config, steps_per_epoch: int, *, shared: bool = False, step_offset: int = 0
-    ) -> "Hyperparameters":
-        optimizer = config.optimizer
-        offset = np.int32(step_offset) if optimizer.build else None
-        own = cls(Schedule.of(config, steps_per_epoch), step_offset=offset)
+    def of(cls, config: Config, steps_per_epoch: int, *, shared: bool = False) -> "Hyperparameters":
+        optimizer, own = config.optimizer, cls(Schedule.of(config, steps_per_epoch))
         if not shared:
             return own
         momentum, decay = np.float32(optimizer.momentum), np.float32(optimizer.weight_decay)
@@ -80,7 +77,10 @@ def build_optimizer(
     """
     if build := config.optimizer.build:
         with blaming("optimizer.build", build):
-            inner = build(lambda count: hyper.schedule(count - hyper.step_offset))
+            # An optimizer's own count falls behind the run's if it accumulates or skips steps.
+            inner = build(lambda count: hyper.schedule(count if isinstance(count, int) else step))
+        if isinstance(inner, optax.MultiSteps):
+            inner = inner.gradient_transformation()
         if not isinstance(inner, optax.GradientTransformation):
             raise InputError(
                 f"optimizer.build gave a {type(inner).__name__}, but must give an "
@@ -101,12 +101,27 @@ def build_optimizer(
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
+def schedule_free_average(opt_state: Any, params: Any) -> Any:
+    """What a schedule-free optimizer means to be evaluated, which is not `params`. Else None."""
+
+    def is_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    free = next(filter(is_free, jax.tree.leaves(opt_state, is_leaf=is_free)), None)
+    return free and optax.contrib.schedule_free_eval_params(free, params)
+
+
 def check_optimizer(config: Config, params: Any) -> None:
     """A user's, from the shapes of `params` alone."""
+    asked = []
+
+    def schedule(step: Any) -> Array:
+        asked.append(step)
+        return jnp.ones(())
 
     def one_update(params: Any) -> tuple[Any, Any, Any]:
-        optimizer = build_optimizer(config, Hyperparameters.of(config, 1))
-        state = optimizer.init(params)
+        optimizer = build_optimizer(config, Hyperparameters(cast(Schedule, schedule)))
+        schedule_free_average(state := optimizer.init(params), params)
         return state, *optimizer.update(params, state, params, value=jnp.zeros(()))
 
     part = "The optimizer of optimizer.build"
@@ -116,6 +131,8 @@ def check_optimizer(config: Config, params: Any) -> None:
         if jax.tree.map(np.shape, found) != jax.tree.map(np.shape, wanted):
             like = "the parameters" if what == "updates" else "its first"
             raise InputError(f"{part} gives {what} of other shapes than {like}.")
+    if not asked:
+        log.warning(f"{part} ignores its schedule, so optimizer.lr and the logged lr do not apply.")
 
 
 def _named(config: Config, hyper: Hyperparameters, rate: Array) -> optax.GradientTransformation:

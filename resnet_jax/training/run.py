@@ -63,10 +63,7 @@ class Run:
         return self.record.is_over(self.config)
 
     def hyperparameters(self, *, shared: bool) -> Hyperparameters:
-        offset = self.record.step_offset
-        return Hyperparameters.of(
-            self.config, self.steps_per_epoch, shared=shared, step_offset=offset
-        )
+        return Hyperparameters.of(self.config, self.steps_per_epoch, shared=shared)
 
     def on_devices(self, step: TrainStep) -> tuple[TrainState, Hyperparameters]:
         hyper = self.hyperparameters(shared=step.shared)

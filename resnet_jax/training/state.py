@@ -11,7 +11,7 @@ from jax import Array
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
+from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, schedule_free_average
 
 _GROWTH_INTERVAL = 2000
 _COUNTERS = ("step", "loss_scale", "totals", "latest")
@@ -56,7 +56,7 @@ class TrainState(NamedTuple):
     totals: Metrics = Metrics()
     latest: StepReport = StepReport()
     ema: Any = None
-    """The average of `variables`, if `optimizer.ema` asks for one."""
+    """The average of `variables`, under `optimizer.ema` or a schedule-free optimizer."""
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -68,9 +68,10 @@ def state_initializer(config: Config) -> Callable[[Any], TrainState]:
     init = jax.jit(lambda p: build_optimizer(config, Hyperparameters.of(config, 1)).init(p))
 
     def initial(variables: Any) -> TrainState:
-        state = TrainState(variables["params"], variables["batch_stats"], None)
-        ema = state.variables if config.optimizer.ema else None
-        return state._replace(opt_state=jax.device_get(init(state.params)), ema=ema)
+        params = variables["params"]
+        state = TrainState(params, variables["batch_stats"], jax.device_get(init(params)))
+        averages = config.optimizer.ema or schedule_free_average(state.opt_state, params)
+        return state._replace(ema=state.variables if averages else None)
 
     return initial
 
@@ -105,9 +106,11 @@ def from_stored(stored: dict[str, Any], like: TrainState, version: int) -> Train
     ]
     if faults:
         listed = "".join(f"  {fault}\n" for fault in faults[:_FAULTS_LISTED])
+        remedy = "Restore the recipe, or start again with --fresh, which keeps the old run."
+        if like.opt_state is None:
+            remedy = "Give the recipe that trained it as --config."
         raise InputError(
-            f"The checkpoint does not fit this model and optimizer, in {len(faults):,} arrays:\n"
-            f"{listed}Restore the recipe, or start again with --fresh, which keeps the old run."
+            f"The checkpoint does not fit this recipe, in {len(faults):,} arrays:\n{listed}{remedy}"
         )
     return jax.tree.unflatten(structure, [np.asarray(found[path]) for path in wanted])
 

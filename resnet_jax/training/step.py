@@ -1,5 +1,6 @@
 """One device's share of a train step: a pure function of the state and a batch, for any task."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from jax import Array
 
 from resnet_jax.config import Config
 from resnet_jax.gpu.devices import PRECISIONS
-from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
+from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, schedule_free_average
 from resnet_jax.training.sharding import Replicated
 from resnet_jax.training.state import Metrics, StepReport, TrainState
 
@@ -110,12 +111,15 @@ class DeviceStep:
 
         stats = jax.tree.map(running, state.batch_stats, output.statistics)
         state = state._replace(params=params, batch_stats=stats, opt_state=opt_state)
-        if state.ema is None:
-            return state
-        average = optax.incremental_update(
-            state.variables, state.ema, 1 - self.config.optimizer.ema
-        )
-        return state._replace(ema=jax.tree.map(lambda x, y: _cast(x, y.dtype), average, state.ema))
+        return state if state.ema is None else state._replace(ema=self._average(state))
+
+    def _average(self, state: TrainState) -> Any:
+        """Debiased, as `optax.ema` is: the random first weights have no share in it."""
+        params = schedule_free_average(state.opt_state, state.params) or state.params
+        decay = self.config.optimizer.ema
+        share = (decay - 1) / jnp.expm1((state.step + 1) * math.log(decay)) if decay else 1.0
+        average = optax.incremental_update(state.variables | {"params": params}, state.ema, share)
+        return jax.tree.map(lambda new, old: _cast(new, old.dtype), average, state.ema)
 
 
 def sum_over_microbatches(

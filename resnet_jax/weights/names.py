@@ -32,9 +32,14 @@ Tensors = dict[str, np.ndarray]
 def to_tensors(variables: Variables, architecture: Architecture) -> Tensors:
     """A user's own network keeps Flax's names and layouts. Any other gets PyTorch's."""
     if architecture.name == CUSTOM:
-        flat = flatten_dict(variables, sep="/")
-        return {name: np.array(value, np.float32, order="C") for name, value in flat.items()}
+        named = _with_flax_names(variables)
+        return {name: np.array(value, np.float32, order="C") for _, name, value in named}
     return to_torch(variables)
+
+
+def _with_flax_names(variables: Variables) -> list[tuple[Any, str, Any]]:
+    """NNX numbers the layers of a list."""
+    return [(path, "/".join(map(str, path)), x) for path, x in flatten_dict(variables).items()]
 
 
 def to_torch(variables: Variables) -> Tensors:
@@ -51,8 +56,9 @@ def from_tensors(
 ) -> Variables:
     """Every tensor must be there, with its shape, and no other."""
     like, is_custom = variable_shapes(model), architecture.name == CUSTOM
-    own = ((path, "/".join(path), leaf) for path, leaf in flatten_dict(like).items())
-    places, axes = (list(own), range) if is_custom else (list(_named(like)), _torch_axes)
+    places, axes = (
+        (_with_flax_names(like), range) if is_custom else (list(_named(like)), _torch_axes)
+    )
     shapes = {name: tuple(a.shape[n] for n in axes(a.ndim)) for _, name, a in places}
     counters = {name.replace("running_var", COUNTER) for name in shapes}
     faults = {

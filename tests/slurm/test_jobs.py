@@ -105,7 +105,7 @@ def test_a_missing_environment_gives_the_command_that_makes_it(jobs):
 
 
 def test_the_trainer_reads_the_jobs_time_limit(jobs):
-    code = "from resnet_jax.runtime import slurm; print(slurm.seconds_left())"
+    code = "from resnet_jax.cluster import slurm; print(slurm.seconds_left())"
     left = jobs.call("srun", "--time=10", f"--chdir={ROOT}", Path(sys.executable), "-c", code)
     assert 500 < float(left) <= 600
 
@@ -138,6 +138,6 @@ def test_a_profile_job_under_nsys_starts_no_second_profiler(jobs, finished):
     jobs.submit("profile.sbatch", "--nsys", *arguments_for(config, jobs.folder))
     assert jobs.ending() == ("COMPLETED", 0, 0), jobs.log
     assert "--cuda-graph-trace=node" in jobs.log
-    assert "Source: Nsight Systems" in jobs.log
+    assert "(Nsight Systems" in jobs.log
     left = {path.name for path in jobs.folder.glob("run-profile/*/*")}
     assert left == {"profile.json", "trace.nsys-rep"}

@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[2]
         ("--data ~nobody-at-all/set", "does not exist"),
         ("--lr nan", "finite"),
         ("--batch-size 64", "only 42 training images"),
-        ("--set optimizer.accumulate=3", "must divide each device's 16 images"),
+        ("--set optimizer.accumulate=3", "must divide a device's 16 images"),
         ("--set model.num_classes=10", "has 3 classes"),
         ("--data nowhere", "nowhere does not exist"),
         ("--data tiny-imagenet-200", "tiny-imagenet-200 does not exist"),
@@ -36,7 +36,7 @@ ROOT = Path(__file__).parents[2]
         ("--data zipped/set.zip", "unzip set.zip"),
         ("--data zipped/set", "unzip set.zip"),
         ("--workdir zipped/set.zip/run", "Cannot write to"),
-        ("--config nothing", "one of demo"),
+        ("--config nothing", "one of custom, demo"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(

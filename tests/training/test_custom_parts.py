@@ -17,6 +17,7 @@ import resnet_jax
 from resnet_jax.config import ModelConfig, OptimizerConfig, check, override
 from resnet_jax.errors import InputError, Interrupted
 from resnet_jax.gpu.devices import data_mesh, put
+from resnet_jax.models.registry import inference_model
 from resnet_jax.models.remat import Remat
 from resnet_jax.recipes import load_recipe
 from resnet_jax.training.compile import TrainStep
@@ -24,7 +25,10 @@ from resnet_jax.training.memory import MemoryPlan
 from resnet_jax.training.objective import normalize_images
 from resnet_jax.training.optimizer import Hyperparameters
 from resnet_jax.training.preemption_sync import PreemptionSync
+from resnet_jax.weights import names
+from resnet_jax.weights.pretrained import Architecture
 from tests.compare import assert_trees_close
+from tests.datasets import write
 from tests.training.small import assert_same_run, small_config
 from tests.training.test_step import CLASSES, batches_for
 
@@ -55,6 +59,7 @@ class Net(nn.Module):
             calls.value += 1
         x = Block(self.norm, self.dropout, name="stem")(images, train)
         x = Block(self.norm, self.dropout)(x, train).mean(axis=(1, 2))
+        self.sow("losses", "size", (x**2).mean())
         gain = self.param("gain", nn.initializers.constant(1.5), ())
         return gain * nn.Dense(self.classes, dtype=self.dtype, name="head")(x)
 
@@ -167,10 +172,49 @@ def test_steps_match_a_plain_optax_loop(ours, plain):
     assert_trees_close(moved(state.params, initial), moved(history[-1], initial), 2e-3)
     assert state.batch_stats.pop("@counters") == {"calls": 4}
     assert_trees_close(state.batch_stats, stats, 1e-4)
-    average = initial.params
-    for params in history:
-        average = jax.tree.map(lambda old, new: 0.6 * old + 0.4 * new, average, params)
+    shares = 0.6 ** np.arange(4)[::-1]
+    average = jax.tree.map(lambda *each: np.average(each, 0, shares), *history)
     assert_trees_close(moved(state.ema["params"], initial), moved(average, initial), 5e-3)
+
+
+def test_the_schedule_follows_the_run_under_an_optimizer_that_accumulates():
+    def build(schedule):
+        return optax.MultiSteps(optax.inject_hyperparams(optax.sgd)(schedule), 2)
+
+    inner = trained(config_with(optimizer=build))[1].opt_state.inner_opt_state
+    assert inner.count == 2
+    assert inner.hyperparams["learning_rate"] == pytest.approx(SCHEDULE(3))
+
+
+def test_a_schedule_free_optimizer_is_validated_at_its_own_average(caplog):
+    _, state = trained(config_with(optimizer=lambda _: optax.contrib.schedule_free_sgd(0.5)))
+    expected = optax.contrib.schedule_free_eval_params(state.opt_state, state.params)
+    assert_trees_close(state.ema["params"], expected, 1e-6)
+    assert not np.allclose(expected["head"]["bias"], state.params["head"]["bias"], rtol=1e-3)
+    assert "ignores its schedule" in caplog.text
+
+
+def test_each_recipe_imports_the_modules_beside_it(tmp_path):
+    recipe = "import beside\nfrom resnet_jax.config import Config\n"
+    recipe += "get_config = lambda: Config(epochs=beside.EPOCHS)"
+    for epochs in (3, 4, 3):
+        write(tmp_path / f"{epochs}/beside.py", f"EPOCHS = {epochs}")
+        assert load_recipe(write(tmp_path / f"{epochs}/recipe.py", recipe)).epochs == epochs
+
+
+def test_the_numbered_layers_of_nnx_are_exported():
+    class Listed(nnx.Module):
+        def __init__(self, classes, rngs):
+            self.body = nnx.Sequential(nnx.Linear(3, classes, rngs=rngs))
+
+        def __call__(self, images, train):
+            return self.body(images.mean(axis=(1, 2)))
+
+    model = inference_model(config_with(lambda n, dtype: nnx.bridge.to_linen(Listed, n)), 2)
+    variables, architecture = model.init(jax.random.key(0)), Architecture("custom")
+    tensors = names.to_tensors(variables, architecture)
+    assert "params/body/layers/0/kernel" in tensors
+    assert_trees_close(names.from_tensors(tensors, architecture, model, ""), variables, 0)
 
 
 def test_our_resnet_keeps_its_fused_layers_under_an_optimizer_that_goes_by_layer():

@@ -53,8 +53,8 @@ def choose(compiler, limit_gib, **changes):
     [
         ("resnet50", None, "plain", 1),
         ("vgg16", 19, "plain", 1),
-        ("vgg16", 12, "2 micro-batches", 2),
-        ("vgg16", 3.5, "16 micro-batches", 3),
+        ("vgg16", 12, "2 microbatches", 2),
+        ("vgg16", 3.5, "16 microbatches", 3),
         ("resnet50", 15, "the first 9 blocks recomputed", 3),
         ("resnet50", 7, "the first 17 blocks recomputed, their inputs offloaded to the host", 6),
     ],

@@ -115,7 +115,7 @@ def test_the_detectors_loss_over_two_devices_is_the_peers_over_the_whole_batch(t
     @jax.jit
     @functools.partial(jax.shard_map, mesh=step.mesh, in_specs=split, out_specs=split)
     def losses(found, *batch):
-        return task.loss(found, task.examples(0, *batch)).loss[None]
+        return task.loss(found, task.examples(0, 0, *batch)).loss[None]
 
     expected = multibox_loss(*map(torch.tensor, (*found, default_boxes(), np.int64(labels), boxes)))
     assert losses(found, images, labels, boxes).mean() == pytest.approx(expected.item(), rel=5e-3)
