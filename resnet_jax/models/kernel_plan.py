@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -142,7 +142,11 @@ def _plan_hopper(
         return plan()
     if work.small and config.model.sync_norm and devices > 1:
         return None  # a strip holds all the rows of its norm
-    if verdict := table.verdict(work):
+    verdict, name = table.verdict(work), config.model.name
+    if not verdict and not work.small and ARCHITECTURES[name][0] is Bottleneck:
+        # The deeper ones have the same blocks, and more of them.
+        verdict = table.verdict(replace(work, network=work.network.replace(name, "resnet50")))
+    if verdict:
         if not verdict.kernels_win:
             return None
         hopper = plan()

@@ -153,6 +153,8 @@ def test_auto_takes_the_kernels_only_where_they_were_measured_to_win(stored, mon
     stored(TileTable(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 22, 26),)))
     assert [chosen(), chosen(batch_size=384), chosen(8, batch_size=2048)] == ["hopper"] * 3
     assert [chosen(precision="tf32"), chosen(batch_size=64)] == ["xla"] * 2
+    others = [chosen(**{"model.name": f"resnet{depth}"}) for depth in (34, 101, 152)]
+    assert others == ["xla", "hopper", "hopper"]
 
 
 def test_a_verdict_does_not_reach_steps_that_the_kernels_hardly_take(stored, caplog):
