@@ -31,13 +31,17 @@ log = logging.getLogger(__name__)
 
 
 def choices(*, nvswitch: bool, several_processes: bool) -> list[dict[str, str]]:
-    """NCCL's own choice comes first."""
-    pairs = [(a, p) for a in ("Ring", "Tree") for p in ("LL", "LL128", "Simple")]
+    """NCCL's own choice comes first. The others name all-reduce: all-gather has no tree.
+
+    LL128 is left to NCCL, since forcing it on links that do not support it corrupts data.
+    """
+    pairs = [(a, p) for a in ("Ring", "Tree") for p in ("LL", "Simple")]
     if nvswitch:
         pairs.append(("NVLS", "Simple"))
     if nvswitch and several_processes:
         pairs.append(("NVLSTree", "Simple"))
-    return [{}, *(dict(zip(_VARIABLES, pair, strict=True)) for pair in pairs)]
+    scoped = [{"NCCL_ALGO": f"allreduce:{a}", "NCCL_PROTO": f"allreduce:{p}"} for a, p in pairs]
+    return [{}, *scoped]
 
 
 def search(cluster: Cluster, sizes: Sequence[int]) -> list[NcclTrial]:

@@ -69,7 +69,7 @@ def _points(record: Hardware) -> list[Point]:
             points.append(Point(title, lines))
     if record.nccl_settings:
         lines = [f"export {describe(record.nccl_settings)}"]
-        lines.append("This is for large all-reduces. It may slow or break the other collectives.")
+        lines.append("This is for large all-reduces. It needs NCCL 2.24 or later.")
         points.append(Point("The best NCCL settings", lines))
     elif record.nccl_settings is not None:
         line = f"Set nothing: no choice beats NCCL's own by {MIN_GAIN:.0%} and by the spread."

@@ -48,7 +48,7 @@ def test_a_sound_machine_passes_and_leaves_its_record(cli, small, tmp_path):
     tuned = Hardware(
         **vars(record) | {"nccl_settings": nccl_search.best_settings(found.nccl_search)}
     )
-    assert hardware_document(tuned).points[-1].lines[0] == "export NCCL_ALGO=Tree NCCL_PROTO=LL128"
+    assert hardware_document(tuned).points[-1].lines[0] == "export NCCL_ALGO=Tree NCCL_PROTO=Simple"
 
 
 @pytest.mark.cpu

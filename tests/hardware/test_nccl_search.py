@@ -6,7 +6,7 @@ from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.hardware import nccl_search
 from resnet_jax.hardware.record import Collective, Measurements, NcclTrial
 
-TREE, RING = ({"NCCL_ALGO": name, "NCCL_PROTO": "LL128"} for name in ("Tree", "Ring"))
+TREE, RING = ({"NCCL_ALGO": name, "NCCL_PROTO": "Simple"} for name in ("Tree", "Ring"))
 
 
 def trial(settings, rate, spread=0.01, wrong=0):
@@ -36,7 +36,7 @@ def test_each_choice_gets_its_own_process_and_a_failure_ends_only_that(monkeypat
 
     def start(env, output):
         seen.append((env["NCCL_ALGO"], env["NCCL_PROTO"]))
-        if seen[-1] == ("Tree", "LL"):
+        if seen[-1] == ("allreduce:Tree", "allreduce:LL"):
             raise TimeoutError
         return Child(env, output=output, wrapper=[] if len(seen) == 1 else ["false"])
 
@@ -46,5 +46,7 @@ def test_each_choice_gets_its_own_process_and_a_failure_ends_only_that(monkeypat
         ("all-reduce", 4096, 0)
     ]
     assert (seen[0], len(set(seen))) == ((None, None), len(seen))
-    assert {("Ring", "Simple"), ("Tree", "LL128")} < set(seen)
+    assert set(seen[1:]) == {
+        (f"allreduce:{a}", f"allreduce:{p}") for a in ("Ring", "Tree") for p in ("LL", "Simple")
+    }
     assert {one.error for one in others} == {"ended with status 1", "no answer in 180 s"}
