@@ -107,6 +107,10 @@ class Cluster:
         if task.by_slurm:  # JAX's own choice is the same for all steps of a job
             number = int(env["SLURM_JOB_ID"]) + 257 * int(env.get("SLURM_STEP_ID", "0"))
             env.setdefault("JAX_COORDINATOR_PORT", str(61_440 + number % 4096))
+        env.setdefault("grpc_proxy", "")  # or gRPC would reach the first node through https_proxy
+        # Each process would tune a share and wait a day for the others', which one that has the
+        # program in its cache, or runs out of memory, never sends.
+        env["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {env.get('XLA_FLAGS', '')}".strip()
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
         late = (
             f"Process {self.rank} of {self.size} has waited {self._timeout} s, and the others have "

@@ -21,13 +21,14 @@ def free_address():
 @pytest.fixture
 def start(tmp_path):
     """Start ranks of a run of two. Each one's messages go to `<rank>.log`."""
-    address, started = free_address(), []
+    address, dead_proxy, started = free_address(), free_address(), []
 
     def start(config, *ranks, pause_if=None):
         command = [*TRAIN, "--json", *arguments_for(config, tmp_path, pause_if)]
         for rank in ranks:
             env = on_cpus(1) | {"JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(rank)}
             env |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
+            env |= {"https_proxy": f"http://{dead_proxy}", "no_proxy": "", "no_grpc_proxy": ""}
             with (tmp_path / f"{rank}.log").open("w") as log:
                 started.append(subprocess.Popen(command, env=env, stdout=-1, stderr=log))
         return started[-len(ranks) :]
