@@ -4,7 +4,7 @@
 # PyTorch compiles for minutes in each case. For it in all four precisions, add --time=08:00:00.
 #SBATCH --job-name=resnet-jax-benchmark
 #SBATCH --nodes=1
-#SBATCH --gres=gpu:h100:1
+#SBATCH --gres=gpu:1
 #SBATCH --cpus-per-gpu=8
 #SBATCH --mem-per-gpu=32G
 #SBATCH --time=04:00:00

@@ -3,7 +3,7 @@
 #   sbatch [--nodelist=gpu[01-04] --nodes=4 --gres=gpu:h100:8] slurm/health.sbatch [--burn 600] ...
 #SBATCH --job-name=resnet-jax-health
 #SBATCH --nodes=1
-#SBATCH --gres=gpu:h100:1
+#SBATCH --gres=gpu:1
 #SBATCH --cpus-per-gpu=4
 #SBATCH --mem-per-gpu=16G
 #SBATCH --time=00:30:00

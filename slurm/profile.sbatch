@@ -3,7 +3,7 @@
 #   sbatch slurm/profile.sbatch [--nsys] --config imagenet --data DIR ...
 #SBATCH --job-name=resnet-jax-profile
 #SBATCH --nodes=1
-#SBATCH --gres=gpu:h100:1
+#SBATCH --gres=gpu:1
 #SBATCH --cpus-per-gpu=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=00:20:00

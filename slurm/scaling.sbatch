@@ -3,7 +3,7 @@
 #   sbatch [--nodes=16] slurm/scaling.sbatch --config imagenet ...
 #SBATCH --job-name=resnet-jax-scaling
 #SBATCH --nodes=4
-#SBATCH --gres=gpu:h100:4
+#SBATCH --gres=gpu:4
 #SBATCH --cpus-per-gpu=4
 #SBATCH --mem-per-gpu=32G
 #SBATCH --time=00:30:00

@@ -4,7 +4,8 @@
 
 # export SBATCH_ACCOUNT=my-project
 # export SBATCH_PARTITION=gpu
-# export SBATCH_GRES=gpu:a100:1
+# A kind of card, for scripts that ask for any. SBATCH_GRES would also replace their count of GPUs.
+# export SBATCH_CONSTRAINT=a100
 
 # The environment that `make install` made, if it is not .venv in the checkout.
 # export RESNET_JAX_VENV=$SCRATCH/resnet-jax-venv

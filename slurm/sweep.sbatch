@@ -5,7 +5,7 @@
 #SBATCH --job-name=resnet-jax-sweep
 #SBATCH --array=1-4
 #SBATCH --nodes=1
-#SBATCH --gres=gpu:h100:1
+#SBATCH --gres=gpu:1
 #SBATCH --cpus-per-gpu=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=04:00:00

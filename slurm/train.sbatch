@@ -3,7 +3,7 @@
 #   sbatch [--gres=gpu:h100:4] slurm/train.sbatch [--stage] --config imagenet --data DIR ...
 #SBATCH --job-name=resnet-jax
 #SBATCH --nodes=1
-#SBATCH --gres=gpu:h100:1
+#SBATCH --gres=gpu:1
 #SBATCH --cpus-per-gpu=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=04:00:00

@@ -3,7 +3,7 @@
 #   sbatch [--nodes=8] slurm/train_multinode.sbatch [--stage] --config imagenet --data DIR ...
 #SBATCH --job-name=resnet-jax
 #SBATCH --nodes=2
-#SBATCH --gres=gpu:h100:4
+#SBATCH --gres=gpu:4
 #SBATCH --cpus-per-gpu=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=04:00:00

@@ -41,7 +41,9 @@ def test_a_warned_job_saves_requeues_and_ends_with_the_same_bits(jobs, finished,
 def test_two_nodes_train_as_two_devices_do(jobs, finished):
     jobs.env["JAX_NUM_CPU_DEVICES"] = "1"
     config = override(finished[0], {"workdir": str(jobs.folder / "run")})
-    jobs.submit("train_multinode.sbatch", *arguments_for(config, jobs.folder))
+    jobs.submit(
+        "train_multinode.sbatch", *arguments_for(config, jobs.folder), options=["--gres=gpu:1"]
+    )
     assert jobs.ending() == ("COMPLETED", 0, 0), jobs.log
     assert (jobs.log.count("2 x CPU"), jobs.log.count("Best top-1")) == (1, 1)
     assert_same_run(config, jobs.folder / "run", finished[2] / "run")
@@ -50,7 +52,7 @@ def test_two_nodes_train_as_two_devices_do(jobs, finished):
 def test_scaling_is_measured_on_one_node_and_on_two(jobs, finished):
     jobs.env["JAX_NUM_CPU_DEVICES"] = "1"
     arguments = [*arguments_for(finished[0], jobs.folder), "--steps=2"]
-    jobs.submit("scaling.sbatch", *arguments, options=["--nodes=2"])
+    jobs.submit("scaling.sbatch", *arguments, options=["--nodes=2", "--gres=gpu:1"])
     assert jobs.ending() == ("COMPLETED", 0, 0), jobs.log
     records = map(json.loads, (jobs.folder / f"scaling-{jobs.id}.jsonl").read_text().splitlines())
     assert [(r["processes"], r["settings"]["batch_size"]) for r in records] == [(1, 8), (2, 16)]
