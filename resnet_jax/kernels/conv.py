@@ -33,11 +33,7 @@ def conv_reference(x: Array, kernel: Array, stride: int = 1) -> Array:
 
 def conv(x: Array, kernel: Array, stride: int = 1) -> Array:
     """`conv_reference`, with a 1x1 as a matmul so that XLA can fuse its neighbours into it."""
-    if (size := kernel.shape[0]) > 1:
-        outputs = -(-min(x.shape[1:3]) // stride)
-        # XLA's gradients on a CPU are up to 80 times slower on a map smaller than the kernel.
-        if outputs < size and jax.default_backend() == "cpu":
-            return _as_matmul(x, kernel, Geometry((size, size), stride, (size // 2,) * 2))
+    if kernel.shape[0] > 1:
         return conv_reference(x, kernel, stride)
     x = subsample(x, stride)
     return affine(x.reshape(-1, x.shape[-1]), kernel[0, 0], None).reshape(*x.shape[:-1], -1)
@@ -156,8 +152,7 @@ def convolve(x: Array, kernel: Array, geometry: Geometry) -> Array:
     if geometry == Geometry((1, 1)):
         return conv(x, kernel)
     if geometry.dilation > 1 and geometry.stride == 1:
-        # XLA would compute the kernel's gradient by transposes and a filter as large as the image.
-        return _as_matmul(x, kernel, geometry)
+        return _dilated_conv(x, kernel, geometry)
     features, kernel = kernel.shape[-1], _pad_channels(kernel, 3)
     if x.shape[-1] == 3 and geometry.dilation == 1:
         return _image_conv(x, kernel, geometry)[..., :features]
@@ -181,14 +176,15 @@ def _image_conv(images: Array, kernel: Array, geometry: Geometry) -> Array:
     )
 
 
-def _as_matmul(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    """`convolve_reference` as one matmul over all taps."""
+def _dilated_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    """As one matmul over all taps.
+
+    XLA would compute the kernel's gradient by transposes and a filter as large as the image.
+    """
     x = jnp.pad(x, [(0, 0), *((pad, pad) for pad in geometry.padding), (0, 0)])
     rows, cols = (range(0, size * geometry.dilation, geometry.dilation) for size in geometry.size)
     height, width = x.shape[1] - rows[-1], x.shape[2] - cols[-1]
     taps = [x[:, row : row + height, col : col + width] for row in rows for col in cols]
-    if geometry.stride > 1:
-        taps = [subsample(tap, geometry.stride) for tap in taps]
     return conv(jnp.concatenate(taps, axis=-1), kernel.reshape(1, 1, -1, kernel.shape[-1]))
 
 

@@ -29,14 +29,12 @@ def test_batch_norm(shape, relu):
     assert_same_function(fast, reference, x, normal(6, seed=1), normal(6, seed=2))
 
 
-@pytest.mark.parametrize(
-    ("size", "stride", "height"), [(1, 1, 7), (1, 2, 7), (3, 2, 7), (3, 1, 2), (3, 2, 3), (3, 2, 4)]
-)
-def test_conv(size, stride, height):
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 2)])
+def test_conv(size, stride):
     assert_same_function(
         lambda x, k: (conv.conv(x, k, stride), None),
         lambda x, k: (conv.conv_reference(x, k, stride), None),
-        normal(2, height, 6, 4),
+        normal(2, 7, 6, 4),
         normal(size, size, 4, 5),
     )
 
