@@ -16,6 +16,7 @@ from resnet_jax.sweep.members import Member, Options
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.run import sweep
 from resnet_jax.training.compile import TrainStep
+from resnet_jax.training.preemption_sync import PreemptionSync
 from resnet_jax.training.trained import load_pretrained
 from tests.training.small import small_config
 
@@ -107,11 +108,16 @@ def test_members_fine_tune_a_frozen_backbone_on_growing_images(
 def test_vectorised_members_match_the_loop_through_an_interruption(
     looped, members, tmp_path, monkeypatch
 ):
-    options, asks = Options(strategy="vectorised"), itertools.count()
+    options, vote, votes = Options(strategy="vectorised"), PreemptionSync.vote, itertools.count()
     with monkeypatch.context() as patch:
-        patch.setattr(
-            PreemptionHandler, "reason", lambda self: "SIGUSR1" if next(asks) > 2 else None
-        )
+
+        def signal_after_a_step(self, *, save):
+            """Not by the calls of `reason`, whose number depends on how long the data takes."""
+            if next(votes):
+                patch.setattr(PreemptionHandler, "reason", lambda self: "SIGUSR1")
+            return vote(self, save=save)
+
+        patch.setattr(PreemptionSync, "vote", signal_after_a_step)
         with pytest.raises(Interrupted, match="Saved at step 1"):
             sweep(members, tmp_path, options)
     result = sweep(members, tmp_path, options)
