@@ -21,6 +21,9 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
     Raises `errors.InputError` before anything is written, or `errors.RunError` once under way.
     Asked to stop, it saves and raises `errors.Interrupted`, or `KeyboardInterrupt` for Ctrl-C.
     """
+    from resnet_jax.gpu import wheels
+
+    wheels.warn_if_mixed()
     if takes_tables(config.model.name):
         from resnet_jax.tabular.run import train_table
 

@@ -4,6 +4,7 @@ JAX is imported on use, since the command line needs `BACKEND_LOGGER` before it.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,12 @@ def coordinator_address() -> str:
     from jax._src import distributed
 
     return str(distributed.global_state.coordinator_address)
+
+
+def set_cuda_root(folder: str) -> None:
+    """JAX reads CUDA_ROOT only as it is imported."""
+    if lib := sys.modules.get("jax._src.lib"):
+        vars(lib)["cuda_path"] = folder
 
 
 @functools.cache

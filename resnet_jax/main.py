@@ -83,6 +83,7 @@ def build_parser(command: str | None = None) -> argparse.ArgumentParser:
 
 def _run(argv: Sequence[str]) -> int:
     from resnet_jax import cli, console
+    from resnet_jax.gpu import wheels
     from resnet_jax.gpu.cpu_fallback import hide_missing_driver
     from resnet_jax.tabular import command as tables
 
@@ -96,6 +97,8 @@ def _run(argv: Sequence[str]) -> int:
             return 0
         console.show_log_messages()
         hide_missing_driver()
+        wheels.warn_if_mixed()
+        wheels.use_their_compiler()
         return (tables.run_for(command, args) or args.run)(args)
     except Error as error:
         return cli.fail(str(error), error.exit_status, as_json=as_json)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from resnet_jax.cluster import slurm
 from resnet_jax.errors import InputError
+from resnet_jax.gpu import wheels
 from resnet_jax.jax_internals import BACKEND_LOGGER
 
 log = logging.getLogger(__name__)
@@ -59,10 +60,12 @@ def _diagnose() -> tuple[str, str]:
             return f"{name} hides every card.", f"unset {name}"
     plugin = _installed_plugin()
     if plugin is None:
-        extra, of_jax = ("rocm", "rocm7-local") if _vendor() == "amd" else ("cuda12", "cuda12")
         return (
-            f"JAX's GPU support, the {extra} extra, is not installed.",
-            f'make install ACCELERATOR={extra}, or pip install "jax[{of_jax}]"',
+            "JAX's GPU support is not installed.",
+            'make install ACCELERATOR=rocm, or pip install "jax[rocm7-local]"'
+            if _vendor() == "amd"
+            else 'make install on this machine, or pip install "jax[cuda13]" ("jax[cuda12]" for a '
+            "V100, or a driver before 580)",
         )
     if "rocm" in plugin:
         return (
@@ -70,6 +73,8 @@ def _diagnose() -> tuple[str, str]:
             "check that ROCm 7 is installed, that amd-smi shows the card, and that you may open "
             "/dev/kfd (the render group). JAX_PLATFORMS=rocm makes JAX print its own reason.",
         )
+    if mixture := wheels.mixture():
+        return mixture
     if shadow := _shadowing_folder():
         return (
             f"{shadow} is on LD_LIBRARY_PATH, and its CUDA libraries shadow the ones from pip.",
@@ -77,7 +82,8 @@ def _diagnose() -> tuple[str, str]:
         )
     return (
         f"{plugin} is installed but found no card that it can use; the driver may be too old.",
-        "check that nvidia-smi shows the card, with driver 525 or newer (580 for cuda13). "
+        "check that nvidia-smi shows the card, with driver 525 or newer (580 for cuda13); "
+        "make install on this machine then takes the CUDA that suits it. "
         "JAX_PLATFORMS=cuda makes JAX print its own reason.",
     )
 

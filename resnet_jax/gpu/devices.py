@@ -12,7 +12,7 @@ from jax.sharding import Mesh, Sharding
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError, card_seems_taken, lacks_memory
-from resnet_jax.gpu import cpu_fallback
+from resnet_jax.gpu import cpu_fallback, wheels
 
 DATA_AXIS = "data"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -23,6 +23,7 @@ DEVICE_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 def data_mesh(batch_size: int, max_devices: int | None = None) -> Mesh:
     """Start JAX's back end, and give a mesh of its devices over which `batch_size` divides."""
     cpu_fallback.hide_missing_driver()
+    wheels.use_their_compiler()
     try:
         devices = sorted(jax.devices(), key=lambda device: device.process_index)[:max_devices]
     except (RuntimeError, AssertionError) as error:  # the second: JAX_PLATFORMS found no plugin
