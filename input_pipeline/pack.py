@@ -18,7 +18,8 @@ from input_pipeline.errors import UnreadableImageError
 from input_pipeline.fingerprint import content_digest
 from input_pipeline.index import Dataset, Source, Split
 from input_pipeline.layouts.packed import FORMAT_VERSION, MANIFEST
-from input_pipeline.transforms import resize, scaled_shape
+from input_pipeline.resizing import resize
+from input_pipeline.transforms import scaled_shape
 from input_pipeline.workers import in_order
 
 SHARD_BYTES = 4 * 2**30

@@ -1,63 +1,21 @@
 """Which part of an image the network sees, and at what size. Workers run this: import little."""
 
 import math
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from cykooz_resizer import (
-    CropBox,
-    FilterType,
-    ImageData,
-    PixelType,
-    ResizeAlg,
-    ResizeOptions,
-    Resizer,
-)
 from PIL import Image
 
 from input_pipeline.errors import DataError
 from input_pipeline.index import Source
+from input_pipeline.resizing import resize
 
 _LARGEST_WHOLE = 2**24  # pixels after resizing, which only a thin strip exceeds
 _ATTEMPTS = 10
 _AREA = (0.08, 1.0)
 _MAX_ASPECT = 4 / 3
 RESIZED_CROP_DRAWS = 2 + 2 * _ATTEMPTS
-
-
-class _Tools(threading.local):
-    """A resizer holds scratch memory behind a lock, so each thread has its own."""
-
-    def __init__(self) -> None:
-        self.resizer = Resizer()
-        self.filter = ResizeAlg.convolution(FilterType.bilinear)
-        self.whole = ResizeOptions(self.filter)
-
-
-_tools = _Tools()
-
-
-def resize(
-    image: np.ndarray,
-    height: int,
-    width: int,
-    region: tuple[float, float, float, float] | None = None,
-) -> np.ndarray:
-    """uint8 RGB at a new size, read-only. `region` is `(left, top, width, height)` in `image`.
-
-    The filter is torchvision's antialiased bilinear one, within one level of Pillow's at a third
-    of its cost. OpenCV is faster still, but has no such filter: its `INTER_LINEAR` aliases, and its
-    `INTER_AREA` is up to 90 levels away.
-    """
-    # `tobytes` of a crop goes pixel by pixel with the GIL held; the copy goes by rows without it.
-    pixels = np.ascontiguousarray(image).tobytes()
-    source = ImageData(image.shape[1], image.shape[0], PixelType.U8x3, pixels)
-    target = ImageData(width, height, PixelType.U8x3)
-    options = ResizeOptions(_tools.filter, crop_box=CropBox(*region)) if region else _tools.whole
-    _tools.resizer.resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)
 
 
 class Box(NamedTuple):

@@ -103,10 +103,13 @@ def test_a_huge_image_is_refused_from_its_header(side):
             decode_image(data)
 
 
+@pytest.mark.parametrize("on_arm", [False, True])
 @pytest.mark.parametrize("seed", range(25))
-def test_crops_have_torchvisions_pixels(torch, seed):
+def test_crops_have_torchvisions_pixels(torch, monkeypatch, seed, on_arm):
     from torchvision.transforms import functional
 
+    if on_arm:
+        monkeypatch.setattr("input_pipeline.resizing.simd", None)
     rng = random.Random(seed)
     image, size = pixels(seed, rng.randint(1, 300), rng.randint(1, 300)), rng.randint(8, 64)
     source, side = Image.fromarray(image), size + rng.randrange(9)
