@@ -5,7 +5,7 @@
 #SBATCH --job-name=resnet-jax-benchmark
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
-#SBATCH --cpus-per-gpu=8
+#SBATCH --mincpus=8
 #SBATCH --mem-per-gpu=32G
 #SBATCH --time=04:00:00
 #SBATCH --output=%x-%j.log

@@ -4,7 +4,7 @@
 #SBATCH --job-name=resnet-jax-health
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
-#SBATCH --cpus-per-gpu=4
+#SBATCH --mincpus=4
 #SBATCH --mem-per-gpu=16G
 #SBATCH --time=00:30:00
 #SBATCH --output=%x-%j.log
@@ -19,6 +19,7 @@ done
 source "$home/slurm/job.sh" || { echo "Set RESNET_JAX_HOME to the checkout." >&2; exit 2; }
 find_environment
 plan_tasks 1
+use_every_gpu
 
 name=$SLURM_JOB_NAME-$SLURM_JOB_ID
 srun --ntasks=$((SLURM_JOB_NUM_NODES * tasks_per_node)) "${task_options[@]}" \

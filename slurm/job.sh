@@ -45,10 +45,40 @@ plan_tasks() {
   fi
   # The trainer ends its own peers. SLURM would kill the leader, which is the last to go.
   task_options=(--ntasks-per-node="$tasks_per_node" --kill-on-bad-exit=0 --wait=0 --export=ALL)
-  task_options+=(--cpus-per-task="${SLURM_CPUS_PER_TASK:-$((SLURM_CPUS_ON_NODE / tasks_per_node))}")
-  # shellcheck disable=SC2034 # read by name, for a successor
-  cpus_per_gpu=${SLURM_CPUS_PER_GPU:-}
-  unset SLURM_CPUS_PER_GPU # srun refuses it beside --cpus-per-task
+  share_cores
+  # srun would bind each task to a GPU of its own, which hides the others from NCCL.
+  gpus_per_task=${SLURM_GPUS_PER_TASK:-}
+  unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND
+}
+
+# The scripts ask with --mincpus, since SLURM refuses --cpus-per-gpu beside --cpus-per-task and
+# either may be on the command line. That floor does not grow with the GPUs, and SLURM may drop it
+# for a job that counts its tasks.
+share_cores() {
+  local gpus=${SLURM_GPUS_ON_NODE:-1} on_node each wanted
+  on_node=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sed 's/(.*//' | sort -n | head -n 1)
+  cpus_per_gpu=${SLURM_CPUS_PER_GPU:-} cpus_per_task=${SLURM_CPUS_PER_TASK:-}
+  unset SLURM_CPUS_PER_GPU SLURM_CPUS_PER_TASK # srun would set them against --cpus-per-task
+  each=$((on_node / tasks_per_node))
+  wanted=${cpus_per_task:-$((${cpus_per_gpu:-0} * gpus / tasks_per_node))}
+  if ((wanted > each)); then
+    say "Each task gets $each cores. For $wanted, add --ntasks-per-node=$tasks_per_node."
+  elif ((wanted)); then
+    each=$wanted
+  elif ((on_node < 8 * gpus)) && [[ ${reads_data:-} ]]; then
+    say "Too few cores to keep the GPUs fed: $on_node for $gpus. Submit with --cpus-per-gpu=16."
+  fi
+  task_options+=(--cpus-per-task=$((each > 0 ? each : 1)))
+}
+
+# A whole-node job holds all of its nodes' GPUs, but a step gets only as many as were asked for.
+use_every_gpu() {
+  local gpus=${SLURM_GPUS_ON_NODE:-}
+  if [[ $gpus_per_task ]]; then
+    task_options+=(--gpus-per-node=$((${gpus_per_task##*:} * tasks_per_node)))
+  elif [[ $gpus && ! $(job_field tres-per-node) =~ gpu[^,]*[:=]$gpus(,|$) ]]; then
+    task_options+=(--gpus-per-node="$gpus")
+  fi
 }
 
 on_each_node() {
@@ -114,19 +144,20 @@ give_up_if_stuck() {
 submit_successor() {
   local options=() pair value
   for pair in partition:Partition account:Account qos:QOS time:TimeLimit nodes:NumNodes \
-    job-name:Name constraint:Feature reservation:Reservation gres:tres-per-node; do
+    mincpus:MinCpus job-name:Name constraint:Feature reservation:Reservation gres:tres-per-node; do
     value=$(job_field "${pair#*:}")
-    [[ $pair == gres:* ]] && value=${value//gres[:\/]/}
+    [[ $pair == gres:* ]] && value=${value//gres[:\/]/} && value=${value/#N\/A/none}
     [[ $value && $value != '(null)' && $value != N/A ]] && options+=("--${pair%:*}=$value")
   done
   for pair in ntasks:SLURM_NTASKS ntasks-per-node:SLURM_NTASKS_PER_NODE cpus-per-gpu:cpus_per_gpu \
-    cpus-per-task:SLURM_CPUS_PER_TASK gpus-per-task:SLURM_GPUS_PER_TASK gpus:SLURM_GPUS \
+    cpus-per-task:cpus_per_task gpus-per-task:gpus_per_task gpus:SLURM_GPUS \
     mem-per-gpu:SLURM_MEM_PER_GPU mem:SLURM_MEM_PER_NODE; do
     value=${pair#*:}
     [[ ${!value:-} ]] && options+=("--${pair%:*}=${!value}")
   done
   value=$(scontrol show job "$this_job" | sed -n 's/^ *StdOut=//p')
   options+=(--chdir="$PWD" --output="${value//%/%%}" --dependency="afterany:$this_job" --no-requeue)
+  [[ $(job_field OverSubscribe) == NO ]] && options+=(--exclusive)
   [[ ${RESNET_JAX_PART:-} ]] && options+=(--array="$SLURM_ARRAY_TASK_ID")
   (
     cd "$SLURM_SUBMIT_DIR" || exit # the count of starts is kept there
@@ -138,7 +169,7 @@ submit_successor() {
 
 # train_to_the_end DEFAULT_TASKS_PER_NODE ARGUMENT...
 train_to_the_end() {
-  local default_tasks=$1 arguments=() argument stage='' status=$INTERRUPTED
+  local default_tasks=$1 arguments=() argument stage='' status=$INTERRUPTED reads_data=yes
   shift
   warned=''
   trap 'warned=yes' USR1 TERM
@@ -147,6 +178,7 @@ train_to_the_end() {
   done
   find_environment
   plan_tasks "$default_tasks"
+  use_every_gpu
   export RESNET_JAX_FIRST_JOB=${RESNET_JAX_FIRST_JOB:-$SLURM_JOB_ID}
   export RESNET_JAX_RESTARTS=$((${RESNET_JAX_EARLIER_STARTS:-0} + ${SLURM_RESTART_COUNT:-0}))
   say "Start $((RESNET_JAX_RESTARTS + 1)), on $SLURM_JOB_NODELIST."

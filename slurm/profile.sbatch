@@ -4,7 +4,7 @@
 #SBATCH --job-name=resnet-jax-profile
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
-#SBATCH --cpus-per-gpu=16
+#SBATCH --mincpus=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=00:20:00
 #SBATCH --output=%x-%j.log

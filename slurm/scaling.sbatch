@@ -4,7 +4,7 @@
 #SBATCH --job-name=resnet-jax-scaling
 #SBATCH --nodes=4
 #SBATCH --gres=gpu:4
-#SBATCH --cpus-per-gpu=4
+#SBATCH --mincpus=16
 #SBATCH --mem-per-gpu=32G
 #SBATCH --time=00:30:00
 #SBATCH --output=%x-%j.log
@@ -19,6 +19,7 @@ done
 source "$home/slurm/job.sh" || { echo "Set RESNET_JAX_HOME to the checkout." >&2; exit 2; }
 find_environment
 plan_tasks "${SLURM_GPUS_ON_NODE:-1}"
+use_every_gpu
 
 results=$SLURM_SUBMIT_DIR/scaling-$SLURM_JOB_ID.jsonl
 for ((nodes = 1; ; nodes = 2 * nodes > SLURM_JOB_NUM_NODES ? SLURM_JOB_NUM_NODES : 2 * nodes)); do

@@ -6,7 +6,7 @@
 #SBATCH --array=1-4
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
-#SBATCH --cpus-per-gpu=16
+#SBATCH --mincpus=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120

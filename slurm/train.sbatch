@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Trains on one node until the run is done, through any number of time limits.
-#   sbatch [--gres=gpu:h100:4] slurm/train.sbatch [--stage] --config imagenet --data DIR ...
+#   sbatch [--gres=gpu:4 --cpus-per-gpu=16] slurm/train.sbatch [--stage] --config imagenet --data DIR ...
 #SBATCH --job-name=resnet-jax
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
-#SBATCH --cpus-per-gpu=16
+#SBATCH --mincpus=16
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120

@@ -4,7 +4,7 @@
 #SBATCH --job-name=resnet-jax
 #SBATCH --nodes=2
 #SBATCH --gres=gpu:4
-#SBATCH --cpus-per-gpu=16
+#SBATCH --mincpus=32
 #SBATCH --mem-per-gpu=64G
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120

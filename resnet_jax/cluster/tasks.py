@@ -15,6 +15,7 @@ _SRUN_SETS = (
     "SLURM_PROCID",
     "SLURM_LOCALID",
 )
+_DEVICE_FILES = "/dev/nvidia[0-9]*"
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,20 @@ def _own_gpus(place: int, neighbours: int) -> tuple[int, ...] | None:
     """JAX would take the one GPU numbered `SLURM_LOCALID`, however many the task has."""
     env = os.environ
     listed = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES")
-    visible = len(listed.split(",") if listed else glob.glob("/dev/nvidia[0-9]*"))
+    reachable = sum(os.access(path, os.R_OK) for path in glob.glob(_DEVICE_FILES))
+    visible = len(listed.split(",")) if listed else reachable
     if not visible or env.get("JAX_LOCAL_DEVICE_IDS") or env.get("JAX_PLATFORMS") == "cpu":
         return None
     on_node = _number("SLURM_GPUS_ON_NODE", default=visible)
-    if visible in (1, _number("SLURM_GPUS_PER_TASK", default=0)) or visible < on_node:
-        return tuple(range(visible))  # SLURM has dealt them out already
+    dealt_out = visible == _number("SLURM_GPUS_PER_TASK", default=0) or visible < on_node
+    if dealt_out and neighbours > 1 and reachable == visible:  # by a cgroup
+        raise InputError(
+            "SLURM hides the other tasks' GPUs from this one, so NCCL cannot reach them. In place "
+            f"of --gpus-per-task or --gpu-bind, give srun --gpus-per-node={visible * neighbours}: "
+            "each task then takes its own share."
+        )
+    if dealt_out or visible == 1:
+        return tuple(range(visible))
     if visible % neighbours:
         raise InputError(
             f"This node's {visible} GPUs do not divide among its {neighbours} tasks. "

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from resnet_jax.cluster import slurm
+from resnet_jax.cluster import slurm, tasks
 from resnet_jax.cluster.tasks import JobTask, tasks_per_node, this_task
 from resnet_jax.errors import InputError
 
@@ -23,7 +23,9 @@ SRUN = {
 
 
 @pytest.fixture
-def task_with(monkeypatch):
+def task_with(monkeypatch, tmp_path):
+    monkeypatch.setattr(tasks, "_DEVICE_FILES", f"{tmp_path}/nvidia*")
+
     def task_with(terminal=False, **changes):
         monkeypatch.setattr(os, "isatty", lambda _: terminal)
         monkeypatch.setattr(os, "environ", {k: v for k, v in (SRUN | changes).items() if v})
@@ -48,6 +50,17 @@ def task_with(monkeypatch):
 def test_each_task_takes_its_own_gpus(task_with, changes, gpus):
     task = task_with(**changes)
     assert (task.rank, task.size, task.gpus) == (6, 8, gpus)
+
+
+def test_a_task_that_cannot_reach_its_neighbours_gpus_is_refused(task_with, tmp_path):
+    bound = {"CUDA_VISIBLE_DEVICES": "0", "SLURM_GPUS_PER_TASK": "1"}
+    (tmp_path / "nvidia0").touch()
+    (tmp_path / "nvidia1").symlink_to("denied")
+    with pytest.raises(InputError, match="--gpus-per-node=4"):
+        task_with(**bound)
+    assert task_with(**bound, SLURM_STEP_TASKS_PER_NODE="1(x8)", SLURM_LOCALID="0").gpus == (0,)
+    (tmp_path / "denied").touch()
+    assert task_with(**bound).gpus == (0,)
 
 
 def test_gpus_that_do_not_divide_are_refused(task_with):

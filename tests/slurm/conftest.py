@@ -42,7 +42,7 @@ class Jobs:
         return subprocess.check_output(command, env=self.env, cwd=self.folder, text=True).strip()
 
     def submit(self, script, *arguments, options=()):
-        options = ("--parsable", "--cpus-per-gpu=2", *options)
+        options = ("--parsable", *options)
         self.id = self.call("sbatch", *options, ROOT / "slurm" / script, *arguments)
 
     def pretend(self, script):

@@ -86,10 +86,11 @@ def test_without_requeueing_a_successor_goes_on_until_nothing_is_saved(jobs):
     facts += '$(squeue -hj "$SLURM_JOB_ID" -o %l)>"'
     jobs.pretend(f"{facts}; {first_saves}; {WAITS_FOR_A_SIGNAL}")
     jobs.env["RESNET_JAX_MAX_RESTARTS"] = "2"
+    resources = ["--gres=gpu:3", "--cpus-per-gpu=2", "--time=7"]
     jobs.submit(
         "train.sbatch",
         "a b",
-        options=["--no-requeue", "--gres=gpu:3", "--time=7", "--chdir=bin", "--output=../%j.log"],
+        options=[*resources, "--no-requeue", "--chdir=bin", "--output=../%j.log"],
     )
     jobs.wait_for("ready")
     jobs.call("scancel", "--batch", "--signal=USR1", jobs.id)
