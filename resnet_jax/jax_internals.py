@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 BACKEND_LOGGER = "jax._src.xla_bridge"
+DISTRIBUTED_LOGGER = "jax._src.distributed"
 
 
 def key_value_store() -> Any:

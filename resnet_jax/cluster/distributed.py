@@ -8,6 +8,7 @@ runtime's key-value store, which has no public name.
 import contextlib
 import itertools
 import json
+import logging
 import os
 import threading
 import time
@@ -47,6 +48,10 @@ class Cluster:
 
     def __enter__(self) -> Self:
         if self.size > 1:
+            # Each process would tune a share and wait a day for the others', which one that has the
+            # program in its cache, or runs out of memory, never sends.
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {flags}".strip()
             if not jax.distributed.is_initialized():
                 self._meet()
             self._store = jax_internals.key_value_store()
@@ -107,10 +112,8 @@ class Cluster:
         if task.by_slurm:  # JAX's own choice is the same for all steps of a job
             number = int(env["SLURM_JOB_ID"]) + 257 * int(env.get("SLURM_STEP_ID", "0"))
             env.setdefault("JAX_COORDINATOR_PORT", str(61_440 + number % 4096))
-        env.setdefault("grpc_proxy", "")  # or gRPC would reach the first node through https_proxy
-        # Each process would tune a share and wait a day for the others', which one that has the
-        # program in its cache, or runs out of memory, never sends.
-        env["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {env.get('XLA_FLAGS', '')}".strip()
+        env["grpc_proxy"] = ""  # or gRPC would reach the first node through it, or https_proxy
+        logging.getLogger(jax_internals.DISTRIBUTED_LOGGER).addFilter(_is_not_about_proxies)
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
         late = (
             f"Process {self.rank} of {self.size} has waited {self._timeout} s, and the others have "
@@ -193,6 +196,11 @@ class Cluster:
                 if len(self._store.key_value_dir_get(f"{self._prefix}gone")) == self.size:
                     end = min(end, time.monotonic() + 0.3)
                 time.sleep(0.05)
+
+
+def _is_not_about_proxies(record: logging.LogRecord) -> bool:
+    """JAX warns of any such variable, even of the one that rules a proxy out."""
+    return "proxy variable" not in record.getMessage()
 
 
 def _lost(whom: str) -> str:
