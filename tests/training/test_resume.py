@@ -4,6 +4,8 @@ import shutil
 import signal
 import threading
 
+import jax
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -36,6 +38,21 @@ def interrupt(config, steps, error, action, **options):
     return str(caught.value)
 
 
+def train_and_watch(config):
+    """The history, and each step's batches on the devices and its loss. Nothing waits for them."""
+    call, steps = CompiledStep.__call__, []
+
+    def watched(step, state, hyper, window):
+        state = call(step, state, hyper, window)
+        steps.append(jax.tree.map(jax.numpy.copy, (step._placed or window, state.latest.loss)))
+        return state
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CompiledStep, "__call__", watched)
+        history = resnet_jax.train(config).history
+    return history, *zip(*jax.device_get(steps), strict=True)
+
+
 def send(number):
     return lambda: signal.raise_signal(number)
 
@@ -62,20 +79,24 @@ def test_a_run_that_is_stopped_anywhere_and_moved_ends_with_the_same_bits(
     workdir = (tmp_path / "first").rename(tmp_path / "moved")
     data = shutil.copytree(small_set, tmp_path / "data")
     changes = {"workdir": str(workdir), "data.path": str(data), "data.workers": 5}
-    resnet_jax.train(override(config, changes | {"data.cache": "off"}))
+    _, batches, expected = train_and_watch(override(config, changes | {"data.cache": "off"}))
     assert_same_run(config, workdir, folder / "run")
     assert tensorboard_epochs(workdir) == [1, 2, 3]
     assert "Continuing at step 2 of 5 in epoch 1" in capsys.readouterr().err
 
-    # Go on as a small step on a GPU does: from the middle of a window, at fixed addresses. That is
-    # another program, which may round otherwise; one wrong batch would move a loss far more.
+    # Go on as a small step on a GPU does: from the middle of a window, at fixed addresses.
     plan = dataclasses.replace(
         plan_kernels(config, "cpu", 2), launch_bound=True, window=4, steps_in_flight=2
     )
     monkeypatch.setattr("resnet_jax.training.compile.plan_kernels", lambda *_: plan)
-    history = resnet_jax.train(override(config, {"workdir": str(windowed)})).history
-    expected = [float(row["train_loss"]) for row in rows_of(workdir)]
-    assert [row.train_loss for row in history[:2]] == pytest.approx(expected[:2], rel=2e-3)
+    history, windows, losses = train_and_watch(override(config, {"workdir": str(windowed)}))
+    for number, window, batch in zip(range(5, 15), windows, batches, strict=True):
+        np.testing.assert_equal([x[number % 4] for x in window], [x[0] for x in batch])
+    # That is another program, which may round otherwise. With norms over four values, each step
+    # makes a last bit's difference 30 times larger, so only the first losses can be compared.
+    np.testing.assert_allclose(losses[:2], expected[:2], rtol=1e-3)
+    means = [float(rows_of(workdir)[0]["train_loss"]), np.mean(losses[:5]), np.mean(losses[5:])]
+    assert [row.train_loss for row in history] == pytest.approx(means, rel=1e-4)
     assert not [t for t in threading.enumerate() if t.name.startswith(("prefetch", "save"))]
 
 
