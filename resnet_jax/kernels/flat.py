@@ -27,9 +27,13 @@ class Flat(NamedTuple):
 
 
 class Packing:
-    """Converts between `Flat` and trees with the structure and shapes of `like`."""
+    """Converts between `Flat` and trees with the structure and shapes of `like`.
 
-    def __init__(self, like: Any) -> None:
+    A CPU reads a kernel as Linen keeps it, so `on_cpu` none is transposed.
+    """
+
+    def __init__(self, like: Any, *, on_cpu: bool = False) -> None:
+        self._on_cpu = on_cpu
         self._structure: Any = jax.tree.structure(like)
         self._shapes = [leaf.shape for leaf in jax.tree.leaves(like)]
 
@@ -44,7 +48,7 @@ class Packing:
         pieces = itertools.chain(*zip(vectors, gaps, strict=True))
         return Flat(
             xp.concatenate([piece for piece in pieces if len(piece)]),
-            tuple(_to_library_layout(leaf) for leaf in leaves if leaf.ndim > 1),
+            tuple(self._to_library_layout(leaf) for leaf in leaves if leaf.ndim > 1),
         )
 
     def unpack(self, flat: Flat) -> Any:
@@ -54,16 +58,18 @@ class Packing:
                 leaves.append(flat.vectors[start : start + shape[0]])
                 start += shape[0] + -shape[0] % _ALIGNMENT
             else:
-                leaves.append(_from_library_layout(next(kernels), shape))
+                leaves.append(self._from_library_layout(next(kernels), shape))
         return self._structure.unflatten(leaves)
 
+    def _to_library_layout(self, kernel: Array) -> Array:
+        """A 1x1 convolution as a matrix, and a larger one as `[out, height, width, in]`."""
+        if kernel.ndim != 4:
+            return kernel
+        if kernel.shape[:2] == (1, 1):
+            return kernel[0, 0]
+        return kernel if self._on_cpu else kernel.transpose(3, 0, 1, 2)
 
-def _to_library_layout(kernel: Array) -> Array:
-    """A 1x1 convolution as a matrix, and a larger one as `[out, height, width, in]`."""
-    if kernel.ndim != 4:
-        return kernel
-    return kernel[0, 0] if kernel.shape[:2] == (1, 1) else kernel.transpose(3, 0, 1, 2)
-
-
-def _from_library_layout(kernel: Array, shape: tuple[int, ...]) -> Array:
-    return kernel.transpose(1, 2, 3, 0) if kernel.ndim == 4 else kernel.reshape(shape)
+    def _from_library_layout(self, kernel: Array, shape: tuple[int, ...]) -> Array:
+        if kernel.ndim == 4 and not self._on_cpu:
+            return kernel.transpose(1, 2, 3, 0)
+        return kernel.reshape(shape)

@@ -14,6 +14,7 @@ from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.models import initializers
 from resnet_jax.models.classic import VGG16, AlexNet
 from resnet_jax.models.convnet import Classifier
+from resnet_jax.models.cpu_layers import plain_conv
 from resnet_jax.models.custom import CustomModel
 from resnet_jax.models.fast_layers import Layers
 from resnet_jax.models.fused_resnet import FusedResNet
@@ -82,6 +83,14 @@ def build_model(config: Config, num_classes: int, layers: Layers, remat: Remat =
 def inference_model(config: Config, num_classes: int, dtype: Any = np.float32) -> Model:
     """In stock layers, whichever kernels trained it."""
     return build_model(config, num_classes, ReferenceLayers(dtype, train=False))
+
+
+def for_platform(model: Model, platform: str) -> Model:
+    """On a CPU, a plain ResNet convolves its smallest maps in another form."""
+    if platform != "cpu" or not isinstance(model, PlainResNet):
+        return model
+    conv = partial(nn.Conv, conv_general_dilated=plain_conv)
+    return dataclasses.replace(model, module=model.module.clone(conv=conv))
 
 
 def variable_shapes(model: Model) -> Variables:

@@ -96,11 +96,12 @@ class ResNet(nn.Module):
     small_stem: bool = False
     dtype: Any = jnp.float32
     norm: ModuleDef = partial(nn.BatchNorm, momentum=0.9, epsilon=1e-5)
+    conv: ModuleDef = nn.Conv
 
     @nn.compact
     def __call__(self, images: Array, *, train: bool) -> Array:
         he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-        conv = partial(nn.Conv, use_bias=False, kernel_init=he_normal, dtype=self.dtype)
+        conv = partial(self.conv, use_bias=False, kernel_init=he_normal, dtype=self.dtype)
         norm = partial(self.norm, use_running_average=not train, dtype=self.dtype)
 
         x = Stem(conv, norm, self.width, 1 if self.small_stem else 4, name="stem")(images)

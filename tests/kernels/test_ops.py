@@ -5,8 +5,11 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 from resnet_jax.kernels import conv, max_pool, norm, pool
+from resnet_jax.kernels.cpu import max_pool as cpu_max_pool
+from resnet_jax.kernels.cpu import norm as cpu_norm
 from resnet_jax.kernels.flat import Packing
 from resnet_jax.kernels.shards import Sharder
 from tests.compare import assert_same_function
@@ -18,15 +21,37 @@ def normal(*shape, seed=0):
 
 @pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize("shape", [(3, 5, 4, 6), (1, 2, 2, 6), (1, 1, 1, 6)])
-def test_batch_norm(shape, relu):
+@pytest.mark.parametrize("form", [norm, cpu_norm], ids=["gpu", "cpu"])
+def test_batch_norm(form, shape, relu):
     def reference(*arguments):
         y, moments = norm.batch_norm_reference(*arguments)
         return jax.nn.relu(y) if relu else y, moments
 
     x = normal(*shape) + 2
     x[..., 0] = 0  # a dead channel
-    fast = partial(norm.batch_norm, relu=relu)
+    fast = partial(form.batch_norm, relu=relu)
     assert_same_function(fast, reference, x, normal(6, seed=1), normal(6, seed=2))
+
+
+@pytest.mark.parametrize(
+    ("fast", "reference"),
+    [
+        (partial(norm.batch_norm, relu=False), norm.batch_norm_reference),
+        (partial(cpu_norm.batch_norm, relu=False), norm.batch_norm_reference),
+        (pool.norm_relu_pool, pool.norm_relu_pool_reference),
+    ],
+    ids=["gpu", "cpu", "pool"],
+)
+def test_a_norm_over_two_devices_is_that_of_the_whole_batch(fast, reference):
+    split, whole = PartitionSpec("rows"), PartitionSpec()
+    sharded = jax.shard_map(
+        partial(fast, axis="rows"),
+        mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",)),
+        in_specs=(split, whole, whole),
+        out_specs=(split, whole),
+        check_vma=False,
+    )
+    assert_same_function(sharded, reference, normal(4, 3, 3, 6), normal(6), normal(6, seed=1))
 
 
 @pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 2)])
@@ -73,10 +98,11 @@ def test_pool(shape, ties):
 
 
 @pytest.mark.parametrize("window", [(2, 2), (2, 2, (0, 1)), (3, 2), (3, 2, (1, 1)), (3, 1, (1, 1))])
-def test_max_pool_with_ties_and_left_over_pixels(window):
+@pytest.mark.parametrize("form", [max_pool, cpu_max_pool], ids=["gpu", "cpu"])
+def test_max_pool_with_ties_and_left_over_pixels(form, window):
     window = max_pool.Window(*window)
     assert_same_function(
-        lambda x: (max_pool.max_pool(x, window), None),
+        lambda x: (form.max_pool(x, window), None),
         lambda x: (max_pool.max_pool_reference(x, window), None),
         normal(2, 7, 8, 5).round(),
     )
@@ -115,7 +141,7 @@ def test_packing_gives_back_any_tree(seed):
     rng = np.random.default_rng(seed)
     shapes = [(3,)] + [rng.integers(1, 4, rng.choice([1, 2, 4])) for _ in range(8)]
     tree = {f"layer{i}": {"w": rng.standard_normal(shape)} for i, shape in enumerate(shapes)}
-    packing = Packing(tree)
+    packing = Packing(tree, on_cpu=seed % 2)
     flat = packing.pack(tree)
     assert len(flat.kernels) == sum(len(shape) > 1 for shape in shapes)
     assert all(kernel.ndim > 1 for kernel in flat.kernels)

@@ -8,11 +8,12 @@ import pytest
 
 from resnet_jax.config import Config, ModelConfig, override
 from resnet_jax.models import resnet
+from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.registry import build_model, variable_shapes
+from resnet_jax.models.registry import build_model, for_platform, inference_model, variable_shapes
 from tests.compare import assert_trees_close
 from tests.models.torchvision_weights import as_torchvision, load_into, state_of
 
@@ -56,8 +57,9 @@ def test_initial_weights_have_torchvisions_distributions(torch):
         (FOLDED, "resnet50", {}),
         (ReferenceLayers(np.float64, train=True), "resnet50", {}),
         (FOLDED, "resnet18", {"stem": "small", "width": 8}),
+        (CpuLayers(FOLDED.folds), "resnet18", {"width": 16}),
     ],
-    ids=["fast", "reference", "small-stem"],
+    ids=["fast", "reference", "small-stem", "cpu"],
 )
 def test_logits_gradients_and_statistics_match_torchvision(torch, layers, name, settings):
     from resnet_jax.baselines import torch_model
@@ -65,7 +67,7 @@ def test_logits_gradients_and_statistics_match_torchvision(torch, layers, name, 
     rng = np.random.default_rng(0)
     images, labels = rng.standard_normal((3, 45, 40, 3)), np.array([1, 4, 2])
     model = model_of(name, 5, layers, **settings)
-    model = model.clone(dtype=np.float64) if layers is FOLDED else model
+    model = model.clone(dtype=np.float64) if isinstance(layers, FastLayers) else model
     with jax.enable_x64():
         variables = jax.tree.map(
             lambda v: v + 0.2 * rng.standard_normal(v.shape) if v.ndim == 1 else np.float64(v),
@@ -116,6 +118,18 @@ def test_the_plan_knows_the_shapes_that_the_model_meets(stem, size):
     model = build_model(config, 2, FastLayers(lambda *shape: met.add(shape)))
     jax.eval_shape(model.init, jax.random.key(0), np.zeros((3, size, size, 3)))
     assert met == plan_kernels(config, "gpu", 1).folded_shapes
+
+
+def test_only_a_cpu_evaluates_its_smallest_maps_in_another_form():
+    plain = inference_model(Config(model=ModelConfig("resnet18", width=8)), 3)
+    assert for_platform(plain, "gpu") is plain
+    variables = init_variables(variable_shapes(plain), 0)
+    images = np.random.default_rng(0).standard_normal((2, 64, 40, 3), np.float32)
+    lowered = jax.jit(for_platform(plain, "cpu").apply).lower(variables, images)
+    assert lowered.as_text().count("stablehlo.convolution") == 20 - 4  # the last stage's 3x3s
+    with jax.default_matmul_precision("highest"):
+        logits = jax.jit(for_platform(plain, "cpu").apply)(variables, images)
+        assert_trees_close(logits, jax.jit(plain.apply)(variables, images), 1e-5)
 
 
 def test_the_plain_resnet_can_be_copied_out_and_has_the_fused_ones_variables(tmp_path):

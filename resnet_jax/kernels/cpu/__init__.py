@@ -1,0 +1,1 @@
+"""The forms of the fast operations that XLA compiles well for a CPU."""

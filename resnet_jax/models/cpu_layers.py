@@ -1,0 +1,35 @@
+"""A ResNet's pieces in the forms that suit a CPU."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from resnet_jax.kernels.cpu.conv import collapses, conv, conv_of_small_map
+from resnet_jax.kernels.cpu.max_pool import max_pool
+from resnet_jax.kernels.cpu.norm import batch_norm
+from resnet_jax.kernels.max_pool import Window
+from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuLayers(FastLayers):
+    def stem(self, x: Array, features: int) -> Array:
+        return max_pool(self._conv_norm(x, "", features, 7, 2, relu=True), Window(3, 2, (1, 1)))
+
+    def _conv_norm(
+        self, x: Array, suffix: str, features: int, size: int, stride: int, *, relu: bool
+    ) -> Array:
+        layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
+        return NormVariables(features, self.axis, name=f"norm{suffix}")(
+            layer(x, partial(conv, stride=stride)), partial(batch_norm, relu=relu)
+        )
+
+
+def plain_conv(x: Array, kernel: Array, strides: Any, *rest: Any, **options: Any) -> Array:
+    """`conv_general_dilated` for the plain ResNet, which pads by half of a square kernel."""
+    if collapses(x, kernel, strides[0]):
+        return conv_of_small_map(x, kernel, strides[0])
+    return jax.lax.conv_general_dilated(x, kernel, strides, *rest, **options)
