@@ -14,6 +14,7 @@ from input_pipeline.workers import Sources, in_order
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import devices
 from resnet_jax.gpu.compiler import compile_program, enable_compile_cache
+from resnet_jax.models.registry import for_platform
 from resnet_jax.weights.pretrained import PretrainedModel
 
 _BATCH_PIXELS = {"cpu": 16 * 224**2, "gpu": 128 * 224**2}
@@ -41,7 +42,7 @@ def classify(trained: PretrainedModel, sources: Sources, batch_size: int | None)
     usual = _BATCH_PIXELS.get(device.platform, _BATCH_PIXELS["gpu"]) // view.size**2
     rows = batch_size or min(max(usual, 1), _LARGEST_BATCH)
     rows = min(rows, 1 << (len(sources) - 1).bit_length())  # few sizes, so the cache has them
-    model = trained.model()
+    model = for_platform(trained.model(), device.platform)
     mean, std = (255 * np.array(values, np.float32) for values in (view.mean, view.std))
 
     def logits(variables: Any, images: Array) -> Any:

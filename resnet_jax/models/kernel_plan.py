@@ -12,6 +12,7 @@ from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
 from resnet_jax.kernels.hopper.table import Work, load_table
 from resnet_jax.kernels.hopper.tiles import refusal
+from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
 from resnet_jax.models.layers import ReferenceLayers
@@ -53,11 +54,12 @@ class KernelPlan:
     flat: bool
     """Whether the state is in flat buffers, which only an elementwise optimizer cannot notice."""
     hopper: HopperPlan | None = None
+    on_cpu: bool = False
 
     def layers(self, dtype: Any, axis: str | None = None) -> Layers:
         if self.name == "reference":
             return ReferenceLayers(dtype, train=True, axis=axis)
-        build = self.hopper.layers if self.hopper else FastLayers
+        build = self.hopper.layers if self.hopper else CpuLayers if self.on_cpu else FastLayers
         return build(lambda rows, channels: (rows, channels) in self.folded_shapes, axis)
 
     def __str__(self) -> str:
@@ -126,6 +128,7 @@ def plan_kernels(
         else min(_QUEUED_WINDOWS, 1 + _QUEUED_ELEMENTS // work.elements),
         flat=choice != "reference" and config.optimizer.is_elementwise,
         hopper=hopper,
+        on_cpu=platform == "cpu",
     )
 
 

@@ -31,6 +31,7 @@ from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import (
     build_model,
+    for_platform,
     inference_model,
     initial_variables,
     variable_shapes,
@@ -117,10 +118,11 @@ class TrainStep:
         if config.optimizer.build:
             check_optimizer(config, self.shapes["params"])
 
-        self._sharding = Replicated(self.shapes, DATA_AXIS, flat=self.plan.flat)
+        layout = {"flat": self.plan.flat, "on_cpu": self.plan.on_cpu}
+        self._sharding = Replicated(self.shapes, DATA_AXIS, **layout)
         # A head alone is not worth sharding.
         if config.variables != "replicated" and mesh.size > 1 and not config.model.freeze_backbone:
-            self._sharding = ParameterServer(self.shapes, DATA_AXIS, mesh.size, flat=self.plan.flat)
+            self._sharding = ParameterServer(self.shapes, DATA_AXIS, mesh.size, **layout)
         unshard = jax.vmap(self._sharding.unshard) if members else self._sharding.unshard
         self._unshard = jax.jit(unshard, out_shardings=self.replicated)
         self.state_from = state_initializer(config)
@@ -233,7 +235,10 @@ class TrainStep:
         layers = self.plan.layers(self._precision.dtype, norm_axis)
         if config.model.freeze_backbone:
             layers = ReferenceLayers(self._precision.dtype, train=False)
-        task = image_task(config, build_model(config, self.num_classes, layers, memory.remat))
+        model = build_model(config, self.num_classes, layers, memory.remat)
+        if config.model.kernels != "reference":
+            model = for_platform(model, self.platform)
+        task = image_task(config, model)
         microbatches = config.optimizer.accumulate * memory.microbatches
         return DeviceStep(config, task, self._sharding, microbatches, unroll=self.platform == "cpu")
 

@@ -14,7 +14,7 @@ from input_pipeline.loader import PADDING, Loader
 from resnet_jax.config import Config
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS
-from resnet_jax.models.registry import inference_model
+from resnet_jax.models.registry import for_platform, inference_model
 from resnet_jax.training.objective import example_losses, label_rank, normalize_images
 from resnet_jax.training.prefetch import Prefetcher
 from resnet_jax.training.step import sum_over_microbatches
@@ -41,8 +41,8 @@ class Evaluator:
         microbatches: int,
         in_flight: int,
     ) -> None:
-        precision, on_cpu = PRECISIONS[config.precision], mesh.devices.flat[0].platform == "cpu"
-        model = inference_model(config, classes, precision.dtype)
+        precision, platform = PRECISIONS[config.precision], mesh.devices.flat[0].platform
+        model = for_platform(inference_model(config, classes, precision.dtype), platform)
         whole, split = PartitionSpec(), PartitionSpec(DATA_AXIS)
         self._sharding, self._in_flight = NamedSharding(mesh, split), in_flight
 
@@ -57,7 +57,7 @@ class Evaluator:
 
         def eval_step(variables: Any, *batch: Array) -> Array:
             own = sum_over_microbatches(
-                partial(sums, variables), batch, microbatches, unroll=on_cpu
+                partial(sums, variables), batch, microbatches, unroll=platform == "cpu"
             )
             return jax.lax.psum(own, DATA_AXIS)
 

@@ -27,10 +27,13 @@ class Replicated:
     `shapes` has the trees `params` and `batch_stats`. Without an `axis` there is one device.
     """
 
-    def __init__(self, shapes: Any, axis: str | None = None, *, flat: bool = False) -> None:
+    def __init__(
+        self, shapes: Any, axis: str | None = None, *, flat: bool = False, on_cpu: bool = False
+    ) -> None:
         self.axis, self.flat = axis, flat
         self.params, self.stats = (
-            Packing(shapes[name]) if flat else _Unpacked() for name in ("params", "batch_stats")
+            Packing(shapes[name], on_cpu=on_cpu) if flat else _Unpacked()
+            for name in ("params", "batch_stats")
         )
 
     def shard(self, state: TrainState) -> TrainState:
@@ -66,8 +69,10 @@ class ParameterServer(Replicated):
 
     axis: str
 
-    def __init__(self, shapes: Any, axis: str, devices: int, *, flat: bool = False) -> None:
-        super().__init__(shapes, axis, flat=flat)
+    def __init__(
+        self, shapes: Any, axis: str, devices: int, *, flat: bool = False, on_cpu: bool = False
+    ) -> None:
+        super().__init__(shapes, axis, flat=flat, on_cpu=on_cpu)
         self._sharder = Sharder(jax.eval_shape(self.params.pack, shapes["params"]), devices)
 
     def shard(self, state: TrainState) -> TrainState:
