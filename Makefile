@@ -20,6 +20,6 @@ test: install
 lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy
+	PYTHONPATH='$(firstword $(wildcard $(VENV)/pytorch/lib/*/site-packages))' $(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 	PATH='$(VENV)/bin':"$$PATH" shellcheck --external-sources slurm/* .ci/run tests/slurm/slurm-sandbox

@@ -172,8 +172,6 @@ def install_pytorch(python: Path, site: Path, apart: Path, cuda: str) -> None:
     folder = os.path.relpath(str(site_packages(theirs)), str(site))
     for name in PYTORCH:
         (site / f"{name}.py").write_text(REDIRECT.format(folder=folder))
-    if not (site / "torch-stubs").is_symlink():  # where mypy looks first
-        (site / "torch-stubs").symlink_to(Path(folder, "torch"))
 
 
 def pip_install(python: Path, *requirements: str) -> None:
