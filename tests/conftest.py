@@ -1,4 +1,5 @@
 import importlib.util
+import inspect
 import logging
 import os
 import shutil
@@ -10,7 +11,7 @@ import pytest
 
 import resnet_jax
 from resnet_jax.config import override
-from resnet_jax.gpu import cpu_fallback
+from resnet_jax.gpu import cpu_fallback, traced
 from resnet_jax.main import main
 from resnet_jax.weights.pretrained import Architecture
 from tests.datasets import snapshot, write_class_folders
@@ -47,6 +48,15 @@ def _private_environment(tmp_path_factory):
         patch.setenv("RESNET_JAX_RUNS", str(tmp_path_factory.mktemp("runs")))
         for name in [name for name in os.environ if name.startswith("SLURM_")]:
             patch.delenv(name)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _trace_patched_code_afresh(request):
+    """The key of a kept program knows the source's files, and not what a test has replaced."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "monkeypatch" in inspect.signature(request.function).parameters:
+            patch.setattr(traced, "_versions", lambda: [request.node.nodeid])
         yield
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from resnet_jax.config import Config
+from resnet_jax.gpu import traced
 from resnet_jax.gpu.devices import PRECISIONS
 from resnet_jax.models import initializers
 from resnet_jax.models.classic import VGG16, AlexNet
@@ -100,6 +101,20 @@ def variable_shapes(model: Model) -> Variables:
     images = jax.ShapeDtypeStruct((1, 300, 300, 3), np.float32)  # all of ours take this size
     shapes = jax.eval_shape(lambda x: model.init(jax.random.key(0), x), images)
     return {"params": shapes["params"], "batch_stats": shapes.get("batch_stats", {})}
+
+
+def kept_shapes(config: Config, num_classes: int) -> Variables:
+    """`variable_shapes` of the config's network, which for one of ours is traced only once."""
+    model = inference_model(config, num_classes)
+    if config.model.build:
+        return variable_shapes(model)
+    shapes = traced.value(
+        dict[str, Any],
+        lambda: jax.tree.map(lambda x: x.shape, variable_shapes(model)),
+        *("shapes", config.model, num_classes),
+    )
+    like = partial(jax.ShapeDtypeStruct, dtype=np.float32)
+    return jax.tree.map(like, shapes, is_leaf=lambda node: isinstance(node, list))
 
 
 def initial_variables(config: Config, num_classes: int, shapes: Variables) -> Variables:
