@@ -28,6 +28,7 @@ def compile_program(
     *,
     library_matmuls: bool,
     one_graph: bool = False,
+    overlap: bool = True,
     deterministic: bool = False,
     graphs: bool = True,
     low_memory: bool = False,
@@ -38,8 +39,8 @@ def compile_program(
     `library_matmuls` leaves matmuls to cuBLASLt, which adds the bias and the residual and
     applies the ReLU in the same kernel; XLA's own Triton kernels do not.
 
-    `one_graph` launches the whole program as a CUDA graph whose independent kernels may overlap.
-    That halves a small step, and slows a step that fills the card by 4%.
+    `one_graph` launches the whole program as a CUDA graph, whose independent kernels may `overlap`.
+    That halves a small step, and slows one that fills the card, most of all in persistent kernels.
 
     `deterministic` rules out atomic sums, and the autotuning that may choose anew in each process.
     Without `graphs`, a trace can tell which operation each kernel belongs to.
@@ -60,7 +61,7 @@ def compile_program(
             options["xla_gpu_enable_command_buffer"] = ""
         elif one_graph:
             options["xla_gpu_enable_command_buffer"] = _GRAPH_KINDS
-            options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+            options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT" if overlap else "LHS"
             for device in mesh.local_devices if convolutions else ():
                 _start_cudnn(device)
         with compiling_kernels(lowered, mesh.local_devices[0]):

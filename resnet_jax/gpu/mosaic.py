@@ -6,6 +6,9 @@ process has compiled, so a program of that kernel alone, compiled in a thread, s
 
 import concurrent.futures
 import contextlib
+import importlib
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,17 +20,30 @@ from input_pipeline.resources import usable_cpus
 
 _TARGET = "mosaic_gpu_v2"
 _MOST_THREADS = 16
+_CACHE_SECONDS = (
+    1.5  # a program from the cache is ready by then, and the threads would only slow it
+)
 
 
 @contextlib.contextmanager
 def compiling_kernels(lowered: jax.stages.Lowered, device: Any) -> Iterator[None]:
     """Compile `lowered` inside. That reports any fault, and may come from the cache at once."""
+    if kernels := distinct_kernels(lowered):
+        # It tells XLA where Mosaic's runtime is, and a program from the cache has not needed it.
+        importlib.import_module("jax.experimental.mosaic.gpu")
     pool = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
+    done, start = threading.Event(), time.monotonic() + _CACHE_SECONDS
+
+    def compile_if_needed(attributes: dict[str, Any]) -> None:
+        if not done.wait(start - time.monotonic()):
+            _compile_kernel(attributes, device)
+
     try:
-        for attributes in reversed(distinct_kernels(lowered)):  # XLA starts from the front
-            pool.submit(_compile_kernel, attributes, device)
+        for attributes in reversed(kernels):  # XLA starts from the front
+            pool.submit(compile_if_needed, attributes)
         yield
     finally:
+        done.set()
         pool.shutdown(cancel_futures=True)
 
 

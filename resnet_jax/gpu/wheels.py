@@ -66,6 +66,10 @@ def mixture() -> tuple[str, str] | None:
     return cause, fix
 
 
+def nvidia_versions() -> dict[str, str]:
+    return {name: version for name, version in sorted(_installed().items()) if "nvidia" in name}
+
+
 def _installed() -> dict[str, str]:
     """Versions by name. `importlib.metadata` would open a file for each package."""
     versions: dict[str, str] = {}

@@ -27,7 +27,8 @@ class ConvVariables(nn.Module):
     biased: bool = False
 
     def setup(self) -> None:
-        self.kernel = self.param("kernel", nn.initializers.lecun_normal(), self.shape)
+        # `initializers` draws the weights. Flax traces this one for its shape, in every layer.
+        self.kernel = self.param("kernel", nn.initializers.zeros, self.shape)
         if self.biased:
             self.bias = self.param("bias", nn.initializers.zeros, self.shape[-1:])
 

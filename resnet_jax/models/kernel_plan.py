@@ -1,17 +1,14 @@
 """What `model.kernels` means on a given device, for a given shape."""
 
-import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-import jax
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
-from resnet_jax.kernels.hopper.table import Work, load_table
-from resnet_jax.kernels.hopper.tiles import refusal
+from resnet_jax.kernels.hopper.table import Work, load_table, turned_off
+from resnet_jax.kernels.hopper.tiles import Shape, fits_small_norm, refusal
 from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
@@ -26,6 +23,8 @@ _FOLD_FROM_ELEMENTS = 3_000_000
 _FOLD_FROM_ROWS_PER_CHANNEL = 32
 # Below this many elements in the first stage, a GPU runs kernels faster than a host launches them.
 _LAUNCH_BOUND_BELOW = 8_000_000
+# Up to here, half of a step in our kernels is launches of a few microseconds.
+_HOPPER_LAUNCH_BOUND_BELOW = 30_000_000
 # Fetching and sending a batch, however small, can cost the host as much as such a step takes.
 _WINDOW_STEPS = 32
 _WINDOW_BYTES = 2**24
@@ -33,8 +32,6 @@ _WINDOW_BYTES = 2**24
 # much in the first stage is 0.1 s of an H200, and a few seconds of a card that is ten years old.
 _QUEUED_ELEMENTS = 250_000_000
 _QUEUED_WINDOWS = 4
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,7 @@ class KernelPlan:
     blocks: int
     """Of a ResNet; 0 for any other network."""
     launch_bound: bool
+    """The step is then one CUDA graph."""
     window: int
     """How many steps' batches go to the device at once."""
     steps_in_flight: int
@@ -59,8 +57,13 @@ class KernelPlan:
     def layers(self, dtype: Any, axis: str | None = None) -> Layers:
         if self.name == "reference":
             return ReferenceLayers(dtype, train=True, axis=axis)
-        build = self.hopper.layers if self.hopper else CpuLayers if self.on_cpu else FastLayers
-        return build(lambda rows, channels: (rows, channels) in self.folded_shapes, axis)
+
+        def folds(rows: int, channels: int) -> bool:
+            return (rows, channels) in self.folded_shapes
+
+        if self.hopper:
+            return self.hopper.layers(folds, axis, in_parallel=True)
+        return (CpuLayers if self.on_cpu else FastLayers)(folds, axis)
 
     def __str__(self) -> str:
         """As runs and records keep it."""
@@ -92,12 +95,13 @@ def plan_kernels(
 ) -> KernelPlan:
     """`xla` folds every bottleneck; `auto` only those where it pays.
 
-    On a Hopper `card`, `auto` takes our kernels for a step that they were measured to speed up.
+    On a Hopper `card`, `auto` takes our kernels for a bottleneck ResNet, unless `tune` has
+    measured a similar step, which then decides.
     """
     block, depths = ARCHITECTURES.get(config.model.name, (None, (0, 0, 0, 0)))
     batch = config.batch_size // (devices * config.optimizer.accumulate)
     shapes, work = _stage_shapes(config, batch), work_of(config, platform, devices)
-    choice, launch_bound, hopper = config.model.kernels, work.small, None
+    choice, hopper = config.model.kernels, None
     if config.model.build and choice in ("auto", "xla"):
         choice = "reference"
     if config.model.freeze_backbone:  # the fast paths are all for norms that train
@@ -111,10 +115,11 @@ def plan_kernels(
         if block is not Bottleneck or choice == "reference":
             return False
         if hopper:
-            return not launch_bound
+            return not work.small
         large = platform == "cpu" or rows * channels >= _FOLD_FROM_ELEMENTS
         return choice == "xla" or (large and rows >= _FOLD_FROM_ROWS_PER_CHANNEL * channels)
 
+    launch_bound = work.small or bool(hopper and work.elements < _HOPPER_LAUNCH_BOUND_BELOW)
     batch_bytes = 3 * config.batch_size * config.data.image_size**2
     return KernelPlan(
         name="hopper" if hopper else "reference" if choice == "reference" else "xla",
@@ -136,31 +141,22 @@ def _plan_hopper(
     config: Config, work: Work, batch: int, devices: int, card: HopperCard
 ) -> HopperPlan | None:
     table = load_table(card.name)
-
-    def plan() -> HopperPlan:
-        passes = () if work.small else list_passes(config, batch)
-        return HopperPlan(table, card.multiprocessors, passes)
-
-    if config.model.kernels == "hopper":
-        return plan()
-    if work.small and config.model.sync_norm and devices > 1:
-        return None  # a strip holds all the rows of its norm
-    verdict, name = table.verdict(work), config.model.name
-    if not verdict and not work.small and ARCHITECTURES[name][0] is Bottleneck:
-        # The deeper ones have the same blocks, and more of them.
-        verdict = table.verdict(replace(work, network=work.network.replace(name, "resnet50")))
-    if verdict:
-        if not verdict.kernels_win:
+    if config.model.kernels == "auto":
+        verdict = table.verdict(work)
+        can_gain = _kernels_can_gain(config, work, batch, devices)
+        is_bottleneck = ARCHITECTURES[config.model.name][0] is Bottleneck
+        if turned_off() or not (can_gain and (verdict.kernels_win if verdict else is_bottleneck)):
             return None
-        hopper = plan()
-        # A measurement at another size does not speak for one whose rows the kernels refuse.
-        if verdict.work == work or not any(map(refusal, hopper.passes)):
-            return hopper
-    log.info(
-        f"Our Hopper kernels are not measured for this step under JAX {jax.__version__}, so it "
-        "runs without them. resnet-jax tune finds out whether they are faster."
-    )
-    return None
+    passes = () if work.small else list_passes(config, batch)
+    return HopperPlan(table, card.multiprocessors, passes)
+
+
+def _kernels_can_gain(config: Config, work: Work, batch: int, devices: int) -> bool:
+    """Whether they take the stage that gains most: a large step's first, a small one's last."""
+    first, *_, last = _stage_shapes(config, batch)
+    if work.small:  # such a kernel holds all the rows of its norm, so they are one device's
+        return fits_small_norm(*last) and not (config.model.sync_norm and devices > 1)
+    return not refusal(Shape("moments", "bfloat16", *first))
 
 
 def work_of(config: Config, platform: str, devices: int) -> Work:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from functools import partial
 from typing import Any
 
@@ -26,18 +27,25 @@ from resnet_jax.gpu.devices import (
     put_whole,
 )
 from resnet_jax.gpu.graphs import FixedInputs, overwrite
+from resnet_jax.models.hopper_check import kernels_are_sound
 from resnet_jax.models.hopper_plan import kernel_advice
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import (
     build_model,
     for_platform,
-    inference_model,
     initial_variables,
-    variable_shapes,
+    kept_shapes,
 )
 from resnet_jax.training.evaluate import Evaluator
-from resnet_jax.training.memory import MemoryEstimate, MemoryPlan, MemoryUse, choose_plan
+from resnet_jax.training.kept import kept
+from resnet_jax.training.memory import (
+    MemoryEstimate,
+    MemoryPlan,
+    MemoryUse,
+    choose_plan,
+    first_plan,
+)
 from resnet_jax.training.optimizer import Hyperparameters, check_optimizer
 from resnet_jax.training.sharding import ParameterServer, Replicated
 from resnet_jax.training.state import TrainState, stack, state_initializer
@@ -76,6 +84,7 @@ class TrainStep:
 
     A `shared` step takes all its hyperparameters as arguments, so that the runs of a sweep can use
     it in turn. With `members`, it is vectorised: every argument has a first axis of that many runs.
+    A `parent` is the same run's step at another size, on which the processes have agreed already.
     """
 
     def __init__(
@@ -86,6 +95,7 @@ class TrainStep:
         *,
         shared: bool = False,
         members: int = 0,
+        parent: "TrainStep | None" = None,
     ) -> None:
         self.config, self.num_classes, self.mesh = config, num_classes, mesh
         self.shared, self.members = shared or bool(members), members
@@ -94,11 +104,15 @@ class TrainStep:
             raise InputError(
                 f"optimizer.accumulate is {accumulate}, but must divide a device's {rows} images."
             )
-        self.platform: str = mesh.devices.flat[0].platform
-        self.plan = plan_kernels(
-            config, self.platform, mesh.size, hopper_card(mesh.devices.flat[0])
-        )
-        if members and self.plan.hopper:  # our kernels take one member's matrices
+        device = mesh.local_devices[0]
+        self.plan = plan_kernels(config, self.platform, mesh.size, hopper_card(device))
+        # Our kernels take one member's matrices.
+        self._without_kernels: bool = bool(members or (parent and parent._without_kernels))
+        if config.model.kernels == "auto" and self.platform == "gpu" and not self._without_kernels:
+            hopper = self.plan.hopper
+            unsound = bool(hopper and not kernels_are_sound(hopper, config.precision, device))
+            self._without_kernels = unsound if parent else any(_largest_of_all_processes([unsound]))
+        if self.plan.hopper and self._without_kernels:
             auto = override(config, {"model.kernels": "auto"})
             self.plan = plan_kernels(auto, self.platform, mesh.size)
         self.replicated = NamedSharding(mesh, PartitionSpec())
@@ -108,7 +122,7 @@ class TrainStep:
 
         if config.model.build:
             check_model(config, num_classes)
-        self.shapes = variable_shapes(inference_model(config, num_classes))
+        self.shapes = kept_shapes(config, num_classes)
         if config.model.freeze_backbone and "head" not in self.shapes["params"]:
             raise InputError(
                 "model.freeze_backbone trains the layer named head, and there is none."
@@ -130,8 +144,13 @@ class TrainStep:
         self.memory: MemoryUse | None = None
         """Once `compile` has chosen a plan."""
         self._programs: dict[int, CompiledStep] = {}
-        self._evaluator: Evaluator | None = None
+        self._lowered: dict[MemoryPlan, jax.stages.Lowered] = {}
+        self._evaluators: dict[int, Evaluator] = {}
         self._fences: list[Any] = []
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -182,52 +201,92 @@ class TrainStep:
         zeros = jax.tree.map(lambda total: np.zeros(total.shape, total.dtype), state.totals)
         return state._replace(totals=overwrite(state.totals, put(zeros, self.replicated)))
 
-    def compile(self, state: TrainState, size: int | None = None) -> CompiledStep:
-        """For images of `size`, by default the run's last.
-
-        The first call chooses the memory plan, and raises `RunError` if none fits.
-        """
+    def compile(self, state: TrainState) -> CompiledStep:
+        """For images of the run's last size. It chooses the memory plan, or raises `RunError`."""
         last = self.config.train_size
         if last not in self._programs:
             self._programs[last] = self._with_fixed_inputs(self._compile_to_fit(state))
-        if size and size not in self._programs:
-            step = self._like(override(self.config, {"resizing.start": 0, "resizing.end": size}))
-            step.plan = dataclasses.replace(step.plan, window=self.plan.window)
-            self._programs[size] = step._with_fixed_inputs(step._compile(state, self.memory_plan))
-        return self._programs[size or last]
+        return self._programs[last]
+
+    def compile_run(self, state: TrainState, sizes: Iterable[int]) -> dict[int, CompiledStep]:
+        """All that a run calls, with the step for each size of images.
+
+        Tracing holds the GIL and compiling does not, so one program compiles while the next is
+        traced. The last size has the card to itself: what autotuning finds free decides its plan.
+        """
+        if self._programs.keys() >= (sizes := {*sizes, self.config.train_size}):
+            return self._programs
+        likely = self.memory_plan
+        if not (self.memory or self.members):
+            likely = first_plan(self.config, self.platform, self.mesh.size)
+        with futures.ThreadPoolExecutor(len(sizes) + 1, "compile") as pool:
+            unshard = pool.submit(lambda: self._unshard.lower(state).compile())
+            evaluation = pool.submit(self.compile_evaluation)
+            self.lower(state, likely)
+            futures.wait([evaluation])  # if it failed, it does so again below, or fits by then
+            last = pool.submit(self.compile, state)
+            earlier = sorted(sizes - {self.config.train_size, *self._programs})
+            steps = [self._at_size(size) for size in earlier]
+            for step in steps:
+                step.lower(state, likely)
+            last.result()
+            use = self.memory
+            roomy = use and len(steps) * use.needed_bytes < (use.limit_bytes or math.inf)
+            each = pool.map if roomy else map
+            programs = list(each(lambda step: step._compile(state, self.memory_plan), steps))
+            unshard.result()
+        for size, step, program in zip(earlier, steps, programs, strict=True):
+            self._programs[size] = step._with_fixed_inputs(program)
+        self.compile_evaluation()
+        jax.block_until_ready(self.unshard(state))
+        return self._programs
 
     def compile_without_graphs(self, state: TrainState) -> CompiledStep:
         """A step whose kernels are launched one by one, so that a trace can name each."""
         return self._with_fixed_inputs(self._compile(state, self.memory_plan, graphs=False))
 
     def compile_evaluation(self) -> Evaluator:
-        """After `compile`, whose microbatches it takes."""
-        self._evaluator = self._evaluator or Evaluator(
-            self.config,
-            self.num_classes,
-            self.mesh,
-            self.shapes,
-            self.microbatches,
-            self.plan.steps_in_flight,
-        )
-        return self._evaluator
+        """In the microbatches of the memory plan, once there is one."""
+        if (count := self.microbatches) not in self._evaluators:
+            self._evaluators[count] = Evaluator(
+                self.config,
+                self.num_classes,
+                self.mesh,
+                self.shapes,
+                count,
+                self.plan.steps_in_flight,
+            )
+        return self._evaluators[count]
 
     def lower(self, state: TrainState, memory: MemoryPlan | None = None) -> jax.stages.Lowered:
-        device_step, window = self._device_step(memory or self.memory_plan), self._window_shapes()
+        if (memory := memory or self.memory_plan) not in self._lowered:
+            with self._advice(), jax.default_matmul_precision(self._precision.matmul):
+                self._lowered[memory] = self._lower(state, memory)
+        return self._lowered[memory]
+
+    def _lower(self, state: TrainState, memory: MemoryPlan) -> jax.stages.Lowered:
+        arguments = (state, self.constant_rate(0), *self._window_shapes())
+        tiles = self.plan.hopper and self.plan.hopper.choices
+        parts = (self.num_classes, self.members, memory, str(self.plan), tiles)
+        build = partial(self._on_mesh, state, memory)
+        function = kept("_step", self.config, self.mesh, build, arguments, state, *parts)
+        placed = jax.tree.map(lambda x: x.sharding, state)
+        return jax.jit(function, donate_argnums=0, out_shardings=placed).lower(*arguments)
+
+    def _on_mesh(self, state: TrainState, memory: MemoryPlan) -> Callable[..., TrainState]:
+        device_step, specs = self._device_step(memory), self._sharding.specs(state)
+        windows = [self.window_sharding.spec] * len(input_shapes(self.config))
 
         def _step(state: TrainState, hyper: Hyperparameters, *window: Array) -> TrainState:
             return device_step(state, hyper, *(x[state.step % len(x)] for x in window))
 
-        specs = self._sharding.specs(state)
-        sharded = jax.shard_map(
+        return jax.shard_map(
             jax.vmap(_step) if self.members else _step,
             mesh=self.mesh,
-            in_specs=(specs, PartitionSpec(), *[self.window_sharding.spec] * len(window)),
+            in_specs=(specs, PartitionSpec(), *windows),
             out_specs=specs,
             check_vma=False,  # gradients are averaged once, by hand
         )
-        with jax.default_matmul_precision(self._precision.matmul):
-            return jax.jit(sharded, donate_argnums=0).lower(state, self.constant_rate(0), *window)
 
     def _device_step(self, memory: MemoryPlan) -> DeviceStep:
         config = self.config
@@ -244,8 +303,21 @@ class TrainStep:
 
     def _like(self, config: Config) -> "TrainStep":
         return TrainStep(
-            config, self.num_classes, self.mesh, shared=self.shared, members=self.members
+            config,
+            self.num_classes,
+            self.mesh,
+            shared=self.shared,
+            members=self.members,
+            parent=self,
         )
+
+    def _at_size(self, size: int) -> "TrainStep":
+        step = self._like(override(self.config, {"resizing.start": 0, "resizing.end": size}))
+        step.plan = dataclasses.replace(step.plan, window=self.plan.window)
+        return step
+
+    def _advice(self) -> contextlib.AbstractContextManager[None]:
+        return kernel_advice() if self.plan.hopper else contextlib.nullcontext()
 
     def _compile_to_fit(self, state: TrainState) -> jax.stages.Compiled:
         if self.memory or self.members:  # a sweep has chosen how many members fit
@@ -273,12 +345,15 @@ class TrainStep:
     def _compile(
         self, state: TrainState, memory: MemoryPlan, *, graphs: bool = True
     ) -> jax.stages.Compiled:
-        with kernel_advice() if self.plan.hopper else contextlib.nullcontext():
+        lowered = self.lower(state, memory)
+        del self._lowered[memory]
+        with self._advice():
             return compile_program(
-                self.lower(state, memory),
+                lowered,
                 self.mesh,
                 library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
+                overlap=not self.plan.hopper or self.plan.hopper.small,
                 deterministic=self.config.deterministic,
                 graphs=graphs,
                 low_memory=memory != MemoryPlan(),

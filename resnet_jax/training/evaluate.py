@@ -15,6 +15,7 @@ from resnet_jax.config import Config
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import DATA_AXIS, PRECISIONS
 from resnet_jax.models.registry import for_platform, inference_model
+from resnet_jax.training.kept import kept
 from resnet_jax.training.objective import example_losses, label_rank, normalize_images
 from resnet_jax.training.prefetch import Prefetcher
 from resnet_jax.training.step import sum_over_microbatches
@@ -65,12 +66,17 @@ class Evaluator:
         sharded = jax.shard_map(
             eval_step, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
+        replicated = NamedSharding(mesh, whole)
+        arguments = (
+            jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), shapes
+            ),
+            jax.ShapeDtypeStruct((rows, size, size, 3), np.uint8, sharding=self._sharding),
+            jax.ShapeDtypeStruct((rows,), np.int32, sharding=self._sharding),
+        )
         with jax.default_matmul_precision(precision.matmul):
-            lowered = jax.jit(sharded, in_shardings=[NamedSharding(mesh, s) for s in specs]).lower(
-                shapes,
-                jax.ShapeDtypeStruct((rows, size, size, 3), np.uint8),
-                jax.ShapeDtypeStruct((rows,), np.int32),
-            )
+            function = kept("eval_step", config, mesh, lambda: sharded, arguments, 0, microbatches)
+            lowered = jax.jit(function, out_shardings=replicated).lower(*arguments)
         self._program = compile_program(
             lowered, mesh, library_matmuls=True, deterministic=config.deterministic
         )

@@ -2,8 +2,6 @@
 
 import time
 
-import jax
-
 from input_pipeline.errors import DataError
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.gpu.tracing import annotate
@@ -23,9 +21,8 @@ def fit(step: TrainStep, run: Run, preemption: PreemptionHandler) -> None:
     with TrainBatches(run.windows(step.plan.window), step, sync.stop_if_alone) as batches:
         # All is compiled now, so that no compiler stands between a signal and the save.
         began, epochs = time.perf_counter(), range(run.epochs_done, run.config.epochs)
-        train_steps = {n: step.compile(state, size_in_epoch(run.config, n)) for n in epochs}
-        step.compile_evaluation()
-        jax.block_until_ready(step.unshard(state))
+        sizes = {epoch: size_in_epoch(run.config, epoch) for epoch in epochs}
+        train_steps = step.compile_run(state, sizes.values())
 
         with run.monitored(step, time.perf_counter() - began) as trace, preemption.guarded():
             try:
@@ -45,7 +42,7 @@ def fit(step: TrainStep, run: Run, preemption: PreemptionHandler) -> None:
                                     run.save(step.unshard(state), batches.time_spent())
                             batch = batches.fetch(number, state)
                             with annotate("step", step=number):
-                                state = train_steps[epoch](state, hyper, batch)
+                                state = train_steps[sizes[epoch]](state, hyper, batch)
                             number += 1
                         batches.drain(state)
 

@@ -109,6 +109,10 @@ def choose_plan(
     )
 
 
+def first_plan(config: Config, platform: str, devices: int) -> MemoryPlan:
+    return _plans(config, platform, devices)[0]
+
+
 def _plans(config: Config, platform: str, devices: int) -> list[MemoryPlan]:
     """From the cheapest to the leanest."""
     blocks, choice = count_blocks(config.model.name), config.memory.plan

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,9 +69,9 @@ def tune(
     table, tuned = tune_all(shapes, table, path, run)
 
     log.info("Timing the whole step, with the kernels and without...")
-    hopper, machine = _time_step(workload, config, table)
+    hopper, machine = _time_step(workload, config, str(path))
     config = override(config, {"model.kernels": "auto"})
-    xla, _ = _time_step(workload, config, table)
+    xla, _ = _time_step(workload, config, "none")
     step = StepTime(work_of(config, "gpu", 1), hopper.step_ms, xla.step_ms)
     _save(table.updated(dataclasses.replace(table, steps=(step,))), path)
     return Tuning(
@@ -143,13 +142,10 @@ def _save(table: TileTable, path: Path) -> None:
         raise paths.cannot_write(path, error) from None
 
 
-def _time_step(workload: Workload, config: Config, table: TileTable) -> tuple[Measurement, Machine]:
-    """With the tiles of `table` but no verdict on a whole step, so that `auto` stays with XLA."""
+def _time_step(workload: Workload, config: Config, tiles: str) -> tuple[Measurement, Machine]:
     workload = dataclasses.replace(workload, config=config, max_devices=1)
-    with tempfile.TemporaryDirectory(prefix="resnet-jax-") as folder:
-        _save(dataclasses.replace(table, steps=()), path := Path(folder, "tiles.json"))
-        with child.Child({tables.VARIABLE: str(path)}) as process:
-            return process.call(jax_step.measure, OURS, workload)
+    with child.Child({tables.VARIABLE: tiles}) as process:
+        return process.call(jax_step.measure, OURS, workload)
 
 
 def _survey(config: Config) -> tuple[devices.HopperCard, tuple[Shape, ...]]:
@@ -162,7 +158,7 @@ def _survey(config: Config) -> tuple[devices.HopperCard, tuple[Shape, ...]]:
     if not (plan := plan_kernels(config, device.platform, 1, card).hopper):
         raise InputError("A frozen backbone runs on stock layers, which have nothing to tune.")
     if (
-        not plan.passes
+        plan.small
         and (error := check.small_norm_error(PRECISIONS[config.precision].dtype)) > check.TOLERANCE
     ):
         raise RunError(f"The kernels of small norms are wrong on this card, by {error:.3g}.")

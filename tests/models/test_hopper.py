@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import re
 from collections import Counter
@@ -13,9 +14,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
+from resnet_jax.gpu import traced
 from resnet_jax.gpu.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
+from resnet_jax.kernels.hopper import parallel
 from resnet_jax.kernels.hopper import table as tables
 from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.fusions import FUSIONS
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
 from resnet_jax.models import kernel_plan as kernels
@@ -118,6 +122,19 @@ def test_a_sharded_network_lowers_for_cuda_with_every_kernel(layers, expected):
     assert set(re.findall(r"hopper_(?:wgmma_)?([a-z_]+?)_mosaic", text)) == set(expected.split())
 
 
+def test_kernels_that_other_processes_traced_take_the_place_of_tracing(monkeypatch):
+    monkeypatch.setattr(parallel, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(parallel, "_FEWEST_PROCESSES", 1)
+    shape = Shape("narrow", "bfloat16", 256, 64, (64,))
+    layers = HopperPlan(TileTable(), 132, (shape,)).layers(always, None, in_parallel=True)
+    monkeypatch.setattr("resnet_jax.kernels.hopper.kernel.MainLoop", None)
+    call = jax.jit(lambda operands: layers.run(FUSIONS["narrow"], operands))
+    lowered = call.trace(shape.operands()).lower(lowering_platforms=("cuda",))
+    assert "hopper_wgmma_narrow_mosaic" in lowered.as_text()
+    monkeypatch.setattr(traced, "SOURCE", "edited since")
+    assert parallel.export_kernels({shape: TILES}, 132) == {}
+
+
 @pytest.mark.parametrize(
     ("changes", "card", "message"),
     [
@@ -140,35 +157,35 @@ def stored(tmp_path, monkeypatch):
     return lambda table: tables.write_table(table, path)
 
 
-def test_auto_takes_the_kernels_only_where_they_were_measured_to_win(stored, monkeypatch):
+@pytest.fixture
+def chosen(stored, monkeypatch):
     monkeypatch.setattr(kernels, "list_passes", lambda config, batch: (NARROW,))
-
-    def chosen(devices=1, **changes):
-        return plan_kernels(override(LARGE, changes), "gpu", devices, H200).name
-
     stored(TileTable(H200.name))
-    assert chosen() == "xla"
-    stored(TileTable(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 27, 26),)))
-    assert chosen() == "xla"
-    stored(TileTable(H200.name, steps=(StepTime(work_of(LARGE, "gpu", 1), 22, 26),)))
-    assert [chosen(), chosen(batch_size=384), chosen(8, batch_size=2048)] == ["hopper"] * 3
-    assert [chosen(precision="tf32"), chosen(batch_size=64)] == ["xla"] * 2
-    others = [chosen(**{"model.name": f"resnet{depth}"}) for depth in (34, 101, 152)]
-    assert others == ["xla", "hopper", "hopper"]
-
-
-def test_a_verdict_does_not_reach_steps_that_the_kernels_hardly_take(stored, caplog):
-    tiny = override(LARGE, {"batch_size": 32, "data.image_size": 64})
-    odd, synced = override(LARGE, {"batch_size": 255}), override(tiny, {"model.sync_norm": True})
-    stored(
-        TileTable(
-            H200.name, steps=tuple(StepTime(work_of(c, "gpu", 1), 1, 2) for c in (LARGE, tiny))
-        )
+    return lambda devices=1, **changes: (
+        plan_kernels(override(LARGE, changes), "gpu", devices, H200).name
     )
-    with caplog.at_level("INFO"):
-        assert plan_kernels(odd, "gpu", 1, H200).name == "xla"
-    assert "resnet-jax tune" in caplog.text
-    assert [plan_kernels(synced, "gpu", n, H200).name for n in (1, 2)] == ["hopper", "xla"]
+
+
+def test_auto_takes_the_kernels_for_every_bottleneck_resnet_unmeasured(chosen, monkeypatch):
+    steps = itertools.product((50, 101, 152), (32, 64, 100, 512), (64, 176, 224), (1, 8))
+    for depth, batch, size, devices in steps:
+        changes = {"model.name": f"resnet{depth}", "data.image_size": size}
+        if batch * size**2 > 2e6 or (batch, size) in ((32, 64), (64, 64)):
+            assert chosen(devices, batch_size=devices * batch, **changes) == "hopper"
+    assert [chosen(**{"model.name": "resnet34"}), chosen(**{"model.width": 48})] == ["xla"] * 2
+    synced = {"batch_size": 32, "data.image_size": 64, "model.sync_norm": True}
+    assert [chosen(devices, **synced) for devices in (1, 2)] == ["hopper", "xla"]
+    monkeypatch.setenv(tables.VARIABLE, "none")
+    assert [chosen(), chosen(**{"model.kernels": "hopper"})] == ["xla", "hopper"]
+
+
+def test_a_measured_step_overrules_auto_for_similar_ones(chosen, stored):
+    basic = override(LARGE, {"model.name": "resnet34"})
+    lost, won = (work_of(config, "gpu", 1) for config in (LARGE, basic))
+    stored(TileTable(H200.name, steps=(StepTime(lost, 27, 26), StepTime(won, 9, 10))))
+    assert [chosen(), chosen(batch_size=384), chosen(8, batch_size=2048)] == ["xla"] * 3
+    others = [chosen(precision="tf32"), chosen(batch_size=64), chosen(**{"model.name": "resnet34"})]
+    assert others == ["hopper"] * 3
 
 
 def test_the_shipped_verdicts_hold_only_under_their_own_jax(monkeypatch, tmp_path):
@@ -178,7 +195,7 @@ def test_the_shipped_verdicts_hold_only_under_their_own_jax(monkeypatch, tmp_pat
     assert all(fits(measured.shape, measured.tiles) for measured in table.passes)
     for version, wins in ((f"{table.jax}1", True), ("0.9.0", False), ("1.11.2", False)):
         monkeypatch.setattr(jax, "__version__", version)
-        assert tables.load_table(H200.name).kernels_win(work) == wins
+        assert bool(tables.load_table(H200.name).verdict(work)) == wins
         assert tables.load_table(H200.name).passes == table.passes
 
 
@@ -187,7 +204,7 @@ def test_a_table_of_format_1_opens():
     assert table.choose(Shape("moments", "bfloat16", 3_211_264, 64, addend=True)) == Tiles(
         128, 64, 2, 0, 4
     )
-    assert table.kernels_win(work_of(LARGE, "gpu", 1))
+    assert table.verdict(work_of(LARGE, "gpu", 1)).kernels_win
 
 
 def test_vectorised_members_of_a_sweep_do_without_the_kernels(monkeypatch):

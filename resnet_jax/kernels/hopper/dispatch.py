@@ -14,6 +14,8 @@ class Runner:
     choose: Callable[[Shape], Tiles | None]
     """None leaves a fusion to XLA, or takes one with follow-on matmuls apart."""
     multiprocessors: int
+    exported: Callable[[Shape], bytes | None] = lambda shape: None
+    """The kernels that are traced already."""
 
     def __call__(self, fusion: Fusion, operands: Operands) -> Results:
         shape = Shape.of(fusion, operands)
@@ -28,4 +30,4 @@ class Runner:
     def _launch(self, shape: Shape, tiles: Tiles, operands: Operands) -> Results:
         from resnet_jax.kernels.hopper.kernel import launch
 
-        return launch(shape, tiles, self.multiprocessors, operands)
+        return launch(shape, tiles, self.multiprocessors, operands, self.exported(shape))

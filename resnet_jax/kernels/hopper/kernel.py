@@ -24,14 +24,37 @@ COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantic
 TF32_MANTISSA_BITS = 10
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # equal layers are lowered once
-def launch(shape: Shape, tiles: Tiles, multiprocessors: int, operands: Operands) -> Results:
-    """The follow-on matmuls that `shape` leaves out are left out of the results."""
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 4))  # equal layers are lowered once
+def launch(
+    shape: Shape,
+    tiles: Tiles,
+    multiprocessors: int,
+    operands: Operands,
+    exported: bytes | None = None,
+) -> Results:
+    """The follow-on matmuls that `shape` leaves out are left out of the results.
+
+    `exported` is this kernel's `mosaic_call`, if another process has traced it.
+    """
+    call = functools.partial(mosaic_call, shape, tiles, multiprocessors)
+    inputs = kernel_inputs(shape, operands)
+    with jax.named_scope(f"flops_{shape.flops}"):  # for the profile, which cannot look inside
+        results = (jax.export.deserialize(bytearray(exported)).call if exported else call)(inputs)
+    for name in filter(results.__contains__, ("sums", "next_sums")):
+        results[name] = tuple(results[name].sum(axis=0))
+    if shape.left:
+        results["outer"] = results["outer"].sum(axis=0)
+    return Results(**results)
+
+
+def mosaic_call(
+    shape: Shape, tiles: Tiles, multiprocessors: int, inputs: dict[str, Array]
+) -> dict[str, Any]:
+    """The kernel alone. Each warpgroup's sums are still apart."""
     column_tiles = shape.columns // tiles.columns
     wanted = pl.cdiv(pl.cdiv(shape.rows, tiles.rows), tiles.warpgroups)
     blocks = max(1, min(multiprocessors // column_tiles, wanted))
     all_warpgroups = blocks * tiles.warpgroups
-    inputs = _inputs(shape, operands)
     outputs = _output_types(shape, all_warpgroups)
 
     def body(*refs: Any, **shared: Any) -> None:
@@ -51,16 +74,10 @@ def launch(shape: Shape, tiles: Tiles, multiprocessors: int, operands: Operands)
         kernel_name=f"{prefix}_{shape.fusion}",
         compiler_params=COMPILER_PARAMS,
     )
-    with jax.named_scope(f"flops_{shape.flops}"):  # for the profile, which cannot look inside
-        results = dict(zip(outputs, kernel(*inputs.values()), strict=True))
-    for name in filter(results.__contains__, ("sums", "next_sums")):
-        results[name] = tuple(results[name].sum(axis=0))
-    if shape.left:
-        results["outer"] = results["outer"].sum(axis=0)
-    return Results(**results)
+    return dict(zip(outputs, kernel(*inputs.values()), strict=True))
 
 
-def _inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
+def kernel_inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
     def for_wgmma(weights: Array) -> Array:
         """The summed axis innermost, as TF32 needs. Rounded, since `wgmma` would truncate."""
         weights = weights.T.astype(shape.dtype)

@@ -19,10 +19,13 @@ from resnet_jax.storage import paths
 
 FORMAT_VERSION = 1
 VARIABLE = "RESNET_JAX_TILES"
-"""Names the one table to use, in place of the package's and the cache's. `none` is no table."""
+"""Names the one table to use, in place of the package's and the cache's. `none` is no table, and
+leaves the kernels to `model.kernels=hopper`."""
 
 _SHIPPED = Path(__file__).with_name("tables")
 _NEAR = math.log(2.5)  # a measurement speaks for sizes within this factor of its own
+# Timed alone, a Mosaic kernel pays this much more for its launch than XLA's. A step hides it.
+_HIDDEN_MS = 0.005
 _LARGEST_FILE = 2**24
 
 log = logging.getLogger(__name__)
@@ -43,7 +46,8 @@ class KernelTime:
 
     @property
     def winner(self) -> Tiles | None:
-        return self.tiles if self.kernel_ms and self.kernel_ms < self.other_ms else None
+        hidden = _HIDDEN_MS if self.shape == self.shape.plain else 0
+        return self.tiles if self.kernel_ms and self.kernel_ms - hidden < self.other_ms else None
 
     @property
     def best_ms(self) -> float:
@@ -91,23 +95,25 @@ class TileTable:
     jax: str = ""
     format_version: int = FORMAT_VERSION
 
-    def measured(self, shape: Shape) -> KernelTime | None:
-        alike = [p for p in self.passes if with_rows(p.shape, shape.rows) == shape]
-        nearest = _nearest([p.shape.rows for p in alike], shape.rows)
+    def measured(self, shape: Shape, within: float = _NEAR) -> KernelTime | None:
+        same = (p for p in self.passes if p.shape.fusion == shape.fusion)  # a quick first sieve
+        alike = [p for p in same if with_rows(p.shape, shape.rows) == shape]
+        nearest = _nearest([p.shape.rows for p in alike], shape.rows, within)
         return None if nearest is None else alike[nearest]
 
     def choose(self, shape: Shape) -> Tiles | None:
-        """The measured winner; or, with nothing measured, the likeliest tiles."""
-        measured = self.measured(shape)
-        if measured and (measured.winner is None or fits(shape, measured.winner)):
-            return measured.winner
+        """The measured winner; or, with nothing measured near, the likeliest tiles.
+
+        The best tiles depend on the rows. Whether a follow-on matmul pays does not.
+        """
+        nearest = self.measured(shape, _NEAR if shape == shape.plain else math.inf)
+        if nearest and not nearest.winner:
+            return None
+        if (near := self.measured(shape)) and near.winner and fits(shape, near.winner):
+            return near.winner
         likeliest = next(iter(candidates(shape)), None)
         alone = likeliest and likeliest.warpgroups == 1  # it has nothing to overlap its waits with
         return None if alone and shape != shape.plain else likeliest
-
-    def kernels_win(self, work: Work) -> bool:
-        """Only a measurement says so."""
-        return bool((step := self.verdict(work)) and step.kernels_win)
 
     def verdict(self, work: Work) -> StepTime | None:
         alike = [
@@ -128,10 +134,14 @@ def cached_path(card: str) -> Path:
     return paths.cache_root() / "tiles" / _file_name(card)
 
 
+def turned_off() -> bool:
+    return os.environ.get(VARIABLE) == "none"
+
+
 def load_table(card: str) -> TileTable:
     """The package's measurements of this card, or of another Hopper, under the user's own."""
     if chosen := os.environ.get(VARIABLE):
-        return TileTable() if chosen == "none" else read_table(Path(chosen))
+        return TileTable() if turned_off() else read_table(Path(chosen))
     shipped = sorted(
         _SHIPPED.glob("*.json"), key=lambda path: (path.name != _file_name(card), path)
     )
@@ -176,7 +186,7 @@ class _Header:
 
 
 def _for_this_jax(table: TileTable) -> TileTable:
-    """Mosaic is experimental, so `auto` takes kernels only under a JAX that they have run with."""
+    """Which of two steps is faster depends on XLA's version, and the best tiles hardly do."""
     same = table.jax.split(".")[:2] == jax.__version__.split(".")[:2]
     return table if same else dataclasses.replace(table, steps=())
 
@@ -185,6 +195,6 @@ def _file_name(card: str) -> str:
     return f"{re.sub(r'[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
 
 
-def _nearest(sizes: Iterable[int], size: int) -> int | None:
+def _nearest(sizes: Iterable[int], size: int, within: float = _NEAR) -> int | None:
     distances = [abs(math.log(max(other, 1) / size)) for other in sizes]
-    return distances.index(min(distances)) if distances and min(distances) <= _NEAR else None
+    return distances.index(min(distances)) if distances and min(distances) <= within else None

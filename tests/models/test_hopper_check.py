@@ -1,0 +1,113 @@
+import dataclasses
+import signal
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from resnet_jax.cluster.child import ChildDied
+from resnet_jax.errors import RunError
+from resnet_jax.gpu.devices import HopperCard, data_mesh, hopper_card
+from resnet_jax.kernels.hopper.fusions import reference
+from resnet_jax.kernels.hopper.table import TileTable
+from resnet_jax.kernels.hopper.tiles import Shape
+from resnet_jax.models import hopper_check
+from resnet_jax.models.hopper_layers import HopperLayers
+from resnet_jax.models.hopper_plan import HopperPlan
+from resnet_jax.training.compile import TrainStep
+from tests.training.small import small_config
+
+LARGE = HopperPlan(TileTable(), 132, (Shape("moments", "bfloat16", 64, 64, addend=True),))
+
+
+def card(name="NVIDIA GH200", cuda="cuda 13000"):
+    client = SimpleNamespace(platform_version=f"PJRT C API\n{cuda}")
+    return SimpleNamespace(device_kind=name, client=client, local_hardware_id=0)
+
+
+@pytest.fixture
+def outcomes(tmp_path, monkeypatch):
+    """What the comparisons to come will give or raise. Each takes one."""
+    queue = []
+
+    def result(self, timeout_seconds=None):
+        if isinstance(outcome := queue.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    methods = {"__init__": lambda *_: None, "__enter__": lambda self: self, "result": result}
+    methods |= dict.fromkeys(("__exit__", "call", "submit"), lambda *_: None)
+    monkeypatch.setattr(hopper_check, "Child", type("Child", (), methods))
+    monkeypatch.setenv("RESNET_JAX_CACHE", str(tmp_path))
+    return queue
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message"),
+    [
+        ("", ""),
+        ("it differs", "it differs"),
+        (ChildDied(-signal.SIGABRT), "failed: A subprocess ended with status -6"),
+        (TimeoutError(), "did not end"),
+    ],
+)
+def test_a_verdict_is_reached_once_for_each_card_and_stack(outcomes, caplog, outcome, message):
+    outcomes += [outcome, "", ""]
+    for _ in range(2):
+        caplog.clear()
+        assert hopper_check.kernels_are_sound(LARGE, "bf16", card()) == (not message)
+        assert message in caplog.text
+        assert len(outcomes) == 2
+    assert hopper_check.kernels_are_sound(LARGE, "bf16", card(cuda="cuda 12090"))
+    assert hopper_check.kernels_are_sound(LARGE, "tf32", card())
+    assert not outcomes
+
+
+def test_a_lack_of_memory_is_no_verdict_and_a_checked_stack_needs_none(outcomes, monkeypatch):
+    outcomes += [RunError("RESOURCE_EXHAUSTED: Out of memory"), ChildDied(-signal.SIGKILL), ""]
+    verdicts = [hopper_check.kernels_are_sound(LARGE, "bf16", card()) for _ in range(3)]
+    assert verdicts == [False, False, True]
+    monkeypatch.setattr(jax, "__version__", "0.11.2")
+    assert hopper_check.kernels_are_sound(LARGE, "bf16", card("NVIDIA H200"))
+
+
+@pytest.mark.parametrize(("sound", "name"), [(True, "hopper"), (False, "xla")])
+def test_auto_follows_the_verdict(monkeypatch, sound, name):
+    monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda _: HopperCard("GH", 132))
+    monkeypatch.setattr("resnet_jax.training.compile.kernels_are_sound", lambda *_: sound)
+    monkeypatch.setattr(TrainStep, "platform", "gpu")
+    config = small_config(model__name="resnet50", batch_size=64, model__width=16)
+    assert TrainStep(config, 3, data_mesh(8, 1)).plan.name == name
+
+
+def test_the_comparison_passes_rounding_and_finds_one_wrong_kernel(monkeypatch):
+    """The references stand in for the kernels."""
+    monkeypatch.setattr(hopper_check, "_DEPTHS", (1,))
+    monkeypatch.setattr(hopper_check, "_BATCH", 2)
+
+    def fault_with(run):
+        def layers(self, folds, axis):
+            return HopperLayers(folds, axis, run=run)
+
+        monkeypatch.setattr(HopperPlan, "layers", layers)
+        return hopper_check.compare(LARGE, "tf32")
+
+    def half_of_the_rows(fusion, operands):
+        results = reference(fusion, operands)
+        if fusion.name != "norm_back":
+            return results
+        return results._replace(value=results.value.at[::2].set(0))
+
+    assert fault_with(reference) == ""
+    assert "differs from XLA's, by" in fault_with(half_of_the_rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("passes", [LARGE.passes, ()], ids=["large", "small"])
+def test_this_card_passes_in_a_subprocess(passes, monkeypatch, caplog):
+    if not hopper_card(device := jax.devices()[0]):
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(hopper_check, "CHECKED", set())
+    monkeypatch.setattr(hopper_check, "_compare_here", lambda *_: "no subprocess")
+    plan = dataclasses.replace(LARGE, passes=passes)
+    assert hopper_check.kernels_are_sound(plan, "bf16", device), caplog.text
