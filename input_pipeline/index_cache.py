@@ -23,16 +23,20 @@ _SETTLED_NS = 2 * 10**9
 log = logging.getLogger(__name__)
 
 
+def file_for(root: Path, folder: Path) -> Path | None:
+    """None if it would lie inside the data set."""
+    name = f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.v{FORMAT_VERSION}.json"
+    return None if folder.resolve().is_relative_to(root.resolve()) else folder / name
+
+
 class IndexCache:
     """One JSON file in `folder` for the data set at `root`. Without a folder, nothing is kept."""
 
     def __init__(self, root: Path, folder: Path | None) -> None:
         self._stored: dict[str, Any] = {}
         self._used: dict[str, Any] = {}
-        self._changed, self._file = False, None
-        if folder and not folder.resolve().is_relative_to(root.resolve()):
-            name = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
-            self._file = folder / f"{name}.v{FORMAT_VERSION}.json"
+        self._changed, self._file = False, folder and file_for(root, folder)
+        if self._file:
             with contextlib.suppress(OSError, ValueError, TypeError):
                 self._stored = dict(json.loads(self._file.read_bytes()))
 

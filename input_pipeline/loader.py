@@ -97,7 +97,8 @@ class Loader:
         if self._cache:
             weakref.finalize(self, os.close, self._cache.descriptor)
 
-        self._pool = Workers(self.workers, [self._cache.descriptor] if self._cache else [])
+        shared = [self._cache.descriptor] if self._cache else []
+        self._pool = Workers(self.workers, shared, expected=len(dataset.train))
         images = functools.partial(Images, workers=self._pool, skip=settings.skip_unreadable)
         self._val = images(dataset.val, val_size, keep_centres=keep_val)
         self._train = images(dataset.train, size, keep_centres=self.cached and not resized)

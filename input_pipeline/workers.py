@@ -52,10 +52,13 @@ def anonymous_file() -> int:
 
 
 class Workers:
-    """Runs module-level functions on `count` cores. `shared` are descriptors that they may use."""
+    """Runs module-level functions on `count` cores. `shared` are descriptors that they may use.
 
-    def __init__(self, count: int, shared: Sequence[int] = ()) -> None:
-        self._shared, self._images = shared, 0
+    If many images are `expected`, none goes to a thread, which would take the caller's GIL.
+    """
+
+    def __init__(self, count: int, shared: Sequence[int] = (), expected: int = 0) -> None:
+        self._shared, self._images = shared, expected if expected > START_AFTER_IMAGES else 0
         self._use_processes = count > 1
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="decode")
         self._processes: dict[int, _Process] = {}

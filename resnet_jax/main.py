@@ -7,6 +7,7 @@ its `run`, so that `--help` and a config error are instant.
 import argparse
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -42,6 +43,7 @@ def launch(argv: Sequence[str] | None = None) -> int:
 
     if trains:
         console.reserve()
+        gc.set_threshold(100_000)  # or collections take a sixth of the imports and the tracing
     console.outlive_the_log()
     status = main(argv)
     if trains:

@@ -13,6 +13,8 @@ from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, schedule_free_average
 
+STARTS_AT_ZERO = ("sgd", "adamw", "lars", "lamb", "lion")
+
 _GROWTH_INTERVAL = 2000
 _COUNTERS = ("step", "loss_scale", "totals", "latest")
 _NEWEST = 3
@@ -69,8 +71,12 @@ def state_initializer(config: Config) -> Callable[[Any], TrainState]:
 
     def initial(variables: Any) -> TrainState:
         params = variables["params"]
-        state = TrainState(params, variables["batch_stats"], jax.device_get(init(params)))
-        averages = config.optimizer.ema or schedule_free_average(state.opt_state, params)
+        if config.optimizer.name in STARTS_AT_ZERO:  # which spares a compilation and two transfers
+            slots = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, params))
+        else:
+            slots = jax.device_get(init(params))
+        state = TrainState(params, variables["batch_stats"], slots)
+        averages = config.optimizer.ema or jax.eval_shape(schedule_free_average, slots, params)
         return state._replace(ema=state.variables if averages else None)
 
     return initial

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from input_pipeline.errors import DataError
@@ -27,6 +28,7 @@ from resnet_jax.training.data import (
     require_whole_batch,
 )
 from resnet_jax.training.display import Display
+from resnet_jax.training.head_start import compile_while_indexing
 from resnet_jax.training.history import Epoch
 from resnet_jax.training.loop import fit
 from resnet_jax.training.record import RunRecord
@@ -57,6 +59,7 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
         # Only the first process reads the work folder, so the other hosts need not even see it.
         begun = Checkpoints(workdir).newest_record() if cluster.leads and not fresh else None
         begun = _share_record(begun, cluster)
+        compile_while_indexing(config, cluster, len(begun.classes) if begun else None)
         dataset = choose_images(config, find_dataset(config, begun))
         paths.require_outside(workdir, dataset.root, "--workdir")
         network, read_weights = dict[str, object](), None
@@ -139,19 +142,18 @@ def open_run(
     fresh: bool = False,
 ) -> Iterator[Run]:
     """The run in the config's work folder, from its newest checkpoint or from its beginning."""
-    workdir, dataset, initial = (
-        paths.work_folder(config),
-        loader.dataset,
-        step.initial_state(config),
-    )
+    workdir, dataset = paths.work_folder(config), loader.dataset
+    with ThreadPoolExecutor(1) as pool:  # NumPy draws the weights while files are read
+        drawn = pool.submit(step.initial_state, config)
+        wanted = resume.new_record(config, step, dataset, cluster.size) if cluster.leads else None
+    initial = drawn.result()
     if read_weights:  # before --fresh may move them
         initial = step.state_from(
             finetune.start_from(read_weights(), initial.variables, dataset.classes)
         )
     with contextlib.ExitStack() as stack:
         folder, start = None, None
-        if cluster.leads:
-            wanted = resume.new_record(config, step, dataset, cluster.size)
+        if wanted:
             folder = stack.enter_context(WorkFolder(workdir, config, preemption))
             if fresh or folder.has_lost_its_checkpoints:
                 folder.archive()

@@ -1,0 +1,77 @@
+"""Compiling the step while a data set is indexed for the first time, which can take minutes.
+
+A process does the indexing: in a thread, each name that it lists would wait for the GIL behind the
+tracing. Both leave their work in the cache, where the run then finds it.
+"""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+from input_pipeline import index_cache
+from input_pipeline.layouts import find_images
+from resnet_jax.cluster import child
+from resnet_jax.cluster.distributed import Cluster
+from resnet_jax.config import DEMO_DATA, Config
+from resnet_jax.errors import Error
+from resnet_jax.gpu import devices
+from resnet_jax.gpu.allocator import card_bytes, limited_mesh
+from resnet_jax.gpu.compiler import enable_compile_cache
+from resnet_jax.storage import paths
+from resnet_jax.training.compile import TrainStep
+
+_PATIENCE_SECONDS = 3
+"""The classes are a guess, so a set that is indexed this soon is waited for."""
+
+log = logging.getLogger(__name__)
+
+
+def compile_while_indexing(config: Config, cluster: Cluster, classes: int | None) -> None:
+    """Every process calls it. A fault is left for the run itself to meet and explain."""
+    root, cache = _root(config), paths.cache_root() / "index"
+    with contextlib.ExitStack() as stack:
+        indexer = None
+        if root and cluster.leads and _is_new(root, cache) and card_bytes():
+            indexer = stack.enter_context(child.Child(on_signal="ignore"))
+            indexer.submit(_index, root, config.data.splits, cache)
+            classes = classes or _likely_classes(config, root)
+        if not (classes := cluster.share(indexer and classes)):
+            return
+        mesh = limited_mesh(config)
+        enable_compile_cache()
+        with contextlib.suppress(Error), devices.memory_advice(config):
+            step = TrainStep(config, classes, mesh)
+            if cluster.share(indexer and not child.wait([indexer], _PATIENCE_SECONDS)):
+                log.info(f"Compiling while {root} is indexed...")
+                step.compile_run(step.shard(step.initial_state()), [config.train_size])
+        if indexer:
+            child.wait([indexer])
+
+
+def _root(config: Config) -> Path | None:
+    """None if the step does not follow from the recipe alone, or could not be kept."""
+    path = config.data.path
+    if path in (None, DEMO_DATA) or config.model.weights or config.custom_parts:
+        return None
+    return Path(os.path.abspath(os.path.expanduser(str(path))))
+
+
+def _is_new(root: Path, cache: Path) -> bool:
+    file = index_cache.file_for(root, cache)
+    return file is not None and root.is_dir() and not file.exists()
+
+
+def _index(root: Path, splits: str | None, cache: Path) -> None:
+    logging.disable()  # the run says it all again
+    find_images(root, splits, cache)
+
+
+def _likely_classes(config: Config, root: Path) -> int:
+    if config.model.num_classes:
+        return config.model.num_classes
+    with contextlib.suppress(OSError):
+        folder = root / "train" if (root / "train").is_dir() else root
+        if (count := sum(path.is_dir() for path in folder.glob("[!.]*"))) > 1:
+            return count
+    return config.data.synthetic_classes
