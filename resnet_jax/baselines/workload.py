@@ -71,14 +71,9 @@ def require_torch(config: Config | None = None, *, training: bool = True) -> Non
     if config and (reason := _why_not_torch(config, training=training)):
         raise InputError(f"The PyTorch baseline {reason}, or leave out --against torch.")
     if config and config.model.name == "inception4" and not importlib.util.find_spec("timm"):
-        raise InputError(
-            "PyTorch's Inception v4 is timm's: make install EXTRAS=torch, or pip install timm."
-        )
+        raise InputError("PyTorch's Inception v4 is timm's: make install EXTRAS=torch.")
     if not all(importlib.util.find_spec(name) for name in ("torch", "torchvision")):
-        raise InputError(
-            "--against torch needs the torch extra: make install EXTRAS=torch, "
-            "or pip install torch torchvision."
-        )
+        raise InputError("--against torch needs the torch extra: make install EXTRAS=torch.")
 
 
 def _why_not_torch(config: Config, *, training: bool) -> str | None:
