@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from input_pipeline.depth import PixelRange
 from input_pipeline.errors import DataError, UnreadableImageError
 
 MAX_RECORD_BYTES = 256 * 2**20
+
+LabelKind = Literal["classes", "multilabel", "regression"]
+"""One class for each image, any number of labels, or numbers."""
 
 Read = tuple[Callable[..., bytes], tuple[Any, ...]]
 """A module-level function and its arguments, which give an image's bytes in any process."""
@@ -107,20 +110,23 @@ class Source(NamedTuple):
 class Split:
     records: Records
     labels: np.ndarray
-    """int32 `[records]`, each a position in `Dataset.classes`."""
+    """For classes, int32 `[records]`, each a position in `Dataset.classes`. Otherwise float32
+    `[records, outputs]`: 0 or 1 for each label, or the targets in their own units."""
     pixel_range: PixelRange | None = None
     """What becomes black to white in a deep image. With None, each has its own."""
     digests: Sequence[str] | None = None
     """Of each record's file as it was before packing, where those are known."""
+    groups: np.ndarray | None = None
+    """int `[records]`. Those with one number, such as a patient's, are never parted."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, chosen: np.ndarray) -> "Split":
         digests = self.digests and [self.digests[index] for index in chosen]
-        return Split(
-            Selection(self.records, chosen), self.labels[chosen], self.pixel_range, digests
-        )
+        groups = None if self.groups is None else self.groups[chosen]
+        records = Selection(self.records, chosen)
+        return Split(records, self.labels[chosen], self.pixel_range, digests, groups)
 
     def path(self, index: int) -> Path:
         return self.records.root / self.records.names[index]
@@ -154,7 +160,7 @@ class Dataset:
     layout: str
     root: Path
     classes: tuple[str, ...]
-    """In label order."""
+    """The outputs in order: classes, labels, or target columns."""
     train: Split
     val: Split
     test: Split | None = None
@@ -165,6 +171,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     """What the user should know about how the set was read."""
     unused: tuple[Unused, ...] = ()
+    task: LabelKind = "classes"
 
     @property
     def splits(self) -> dict[str, Split]:

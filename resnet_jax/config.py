@@ -92,7 +92,11 @@ class DataConfig:
     """The class count of a benchmark that is given no data."""
 
     target: str | None = None
-    """The column of a table to predict."""
+    """The column of a table to predict. A label table may have several, with commas between."""
+    task: Literal["auto", "classes", "multilabel", "regression"] = "auto"
+    """What a label table's labels are. `auto` tells it from them."""
+    group: str | None = None
+    """A label table's column whose values never lie in two splits or folds."""
     inputs: str | None = None
     """The columns to predict it from, with commas between. By default all the others."""
 
@@ -338,6 +342,8 @@ def _check_table(config: Config) -> None:
         raise InputError("augment and label_smoothing are for classifiers. Unset them for mlp.")
     if config.data.splits or config.data.pixel_range != DataConfig.pixel_range:
         raise InputError("data.splits and data.pixel_range are for images. Unset them for mlp.")
+    if config.data.group or config.data.task not in ("auto", "regression"):
+        raise InputError("data.group and data.task are for images. Unset them for mlp.")
     if config.model.weights or config.model.freeze_backbone or config.resizing != ResizingConfig():
         raise InputError("model.weights and resizing are for images. Unset them for mlp.")
     if config.batch_size % config.optimizer.accumulate:
@@ -347,9 +353,9 @@ def _check_table(config: Config) -> None:
 def _check_network(config: Config) -> None:
     name, size = config.model.name, config.data.image_size
     network = NETWORKS[name]
-    if config.data.target or config.data.inputs or config.data.path == DEMO_TABLE:
+    if config.data.inputs or config.data.path == DEMO_TABLE:
         raise InputError(
-            f"model.name is {name}, which takes images. Tables, data.target and data.inputs are "
+            f"model.name is {name}, which takes images. Tables of numbers and data.inputs are "
             "for mlp: use --config mlp."
         )
     if size < network.smallest_image or (network.detects and size != network.image_size):

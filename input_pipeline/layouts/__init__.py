@@ -9,7 +9,7 @@ from input_pipeline.errors import DataError
 from input_pipeline.index import Dataset
 from input_pipeline.index_cache import IndexCache
 from input_pipeline.layouts import detect, refusals
-from input_pipeline.layouts.classes import Found, assemble
+from input_pipeline.layouts.classes import Found, LabelColumns, assemble
 from input_pipeline.layouts.scan import Scanner
 from input_pipeline.layouts.splits import parse
 from input_pipeline.layouts.unused import account_for_files
@@ -28,7 +28,12 @@ def open_dataset(
     return assemble(find_images(path, splits, cache_folder), holdout).require_sound()
 
 
-def find_images(path: _Path, splits: str | None = None, cache_folder: Path | None = None) -> Found:
+def find_images(
+    path: _Path,
+    splits: str | None = None,
+    cache_folder: Path | None = None,
+    columns: LabelColumns = LabelColumns(),
+) -> Found:
     """The images by class name, with none held out. One class, or one split, is enough."""
     with _scanning(path, cache_folder) as (top, scanner):
         if splits is None:

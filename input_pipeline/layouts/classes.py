@@ -13,25 +13,40 @@ import numpy as np
 
 from input_pipeline.depth import PixelRange
 from input_pipeline.errors import DataError, NotADatasetError
-from input_pipeline.index import Dataset, Files, Problem, Records, Split, Unused
+from input_pipeline.index import Dataset, Files, LabelKind, Problem, Records, Split, Unused
 from input_pipeline.layouts.splits import ALL, nfc
 
 NO_LABELS = "images without labels"
 
 
+class LabelColumns(NamedTuple):
+    """What the user has said of a label table: `data.target`, `data.task` and `data.group`."""
+
+    target: str | None = None
+    task: str = "auto"
+    group: str | None = None
+    outputs: Sequence[str] = ()
+    """Those of the model that is to be scored, with its `task`. The table is read to fit them."""
+
+
 class Labelled(NamedTuple):
     records: Records
     classes: Sequence[str]
-    """Each record's class, by name."""
+    """Each record's class, by name. Empty where there are `values`."""
     digests: Sequence[str] | None = None
     """See `Split.digests`."""
+    values: np.ndarray | None = None
+    """For several labels or regression: float32 `[records, len(Found.order)]`."""
+    groups: np.ndarray | None = None
 
     def numbered(self, classes: Sequence[str]) -> Split:
-        """Any class that is not among these gets -1."""
+        """Any class that is not among these gets -1. `values` stay as they are."""
+        if self.values is not None:
+            return Split(self.records, self.values, digests=self.digests, groups=self.groups)
         numbers = {nfc(name): number for number, name in enumerate(classes)}
         known = {name: numbers.get(nfc(name), -1) for name in set(self.classes)}
         labels = np.fromiter(map(known.__getitem__, self.classes), np.int32, len(self.classes))
-        return Split(self.records, labels, digests=self.digests)
+        return Split(self.records, labels, digests=self.digests, groups=self.groups)
 
 
 @dataclass
@@ -57,6 +72,7 @@ class Found:
     """The split that the folder of `all` is named after, if any."""
     hint: str = ""
     """What may be why it has too few classes."""
+    task: LabelKind = "classes"
 
     @property
     def training(self) -> Labelled:
@@ -129,6 +145,7 @@ def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> 
         problems=tuple(problems),
         notes=tuple(notes),
         unused=tuple(unused),
+        task=found.task,
     )
     return dataset.with_pixel_range(found.pixel_range)
 
