@@ -144,7 +144,7 @@ def test_precision_reaches_every_convolution(precision, operands, passes):
     convolutions = [line for line in program.splitlines() if "stablehlo.convolution" in line]
     assert len(convolutions) > 40
     for line in convolutions:
-        assert re.findall(r"precision (\w+)", line) == [passes] * 2
+        assert (re.findall(r"precision (\w+)", line) or ["DEFAULT"] * 2) == [passes] * 2
         assert re.findall(r"x([a-z]+\d+)>", line)[:2] == [operands] * 2
 
 
