@@ -63,13 +63,13 @@ class Images:
         self._kept = np.empty((len(split), *self._shape), np.uint8) if keep_centres else None
         self._is_kept = np.zeros(len(split), bool)
 
-    def centres(self, indices: np.ndarray, short_side: int) -> np.ndarray:
-        """The middle of each image. It is the same every epoch, so it is what can be kept."""
+    def centres(self, indices: np.ndarray, centre: transforms.Centre) -> np.ndarray:
+        """The middle or the whole of each image. It is the same every epoch, so it can be kept."""
         if self._kept is None:
-            return self._make(indices, _centre, [(short_side,)] * len(indices))
+            return self._make(indices, _centre, [(centre,)] * len(indices))
         if (missing := ~self._is_kept[indices]).any():
             new = indices[missing]
-            images = self._make(new, _centre, [(short_side,)] * len(new))
+            images = self._make(new, _centre, [(centre,)] * len(new))
             self._kept[new], self._is_kept[new], indices[missing] = images, True, new
         return self._kept.take(indices, axis=0)
 
@@ -135,8 +135,8 @@ def _fill(
     return failed
 
 
-def _centre(out: np.ndarray, index: int, source: Source, short_side: int) -> None:
-    out[...] = transforms.centre_crop(source.load()[1], len(out), short_side)
+def _centre(out: np.ndarray, index: int, source: Source, centre: transforms.Centre) -> None:
+    out[...] = centre.pixels(source.load()[1])
 
 
 def _resized_crop(

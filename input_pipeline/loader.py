@@ -81,7 +81,7 @@ class Loader:
         size, resized = settings.image_size, settings.crop == "resized"
         self._shape = (size, size, 3)
         self._val_size = val_size = settings.val_size or size
-        self._short_side = transforms.validation_short_side(val_size, settings.crop)
+        self._val_centre = transforms.Centre.of(settings.crop, val_size)
 
         room = CACHE_SHARE * usable_memory_bytes() / settings.neighbours if settings.cache else 0
         val_bytes, train_bytes = (
@@ -149,7 +149,7 @@ class Loader:
         batch = Batch(np.zeros(shape, np.uint8), np.full(size, PADDING, np.int32))
         wanted = number * self.settings.batch_size + self._rows
         wanted = wanted[wanted < len(split)]
-        batch.images[: len(wanted)] = self._val.centres(found := wanted.copy(), self._short_side)
+        batch.images[: len(wanted)] = self._val.centres(found := wanted.copy(), self._val_centre)
         # A skipped image is left out, so that the one in its place does not count twice.
         batch.labels[: len(wanted)] = np.where(found == wanted, split.labels[wanted], PADDING)
         return batch
@@ -169,8 +169,8 @@ class Loader:
 
     def _centre_crop(self, examples: _Examples) -> _Examples:
         indices = examples.indices.reshape(-1)
-        images = self._train.centres(indices, self.settings.image_size)
-        return _Examples(indices, examples.positions, images)
+        centre = transforms.Centre.of(self.settings.crop, self.settings.image_size)
+        return _Examples(indices, examples.positions, self._train.centres(indices, centre))
 
     def _random_flip(self, examples: _Examples) -> _Examples:
         originals = examples.images[flips := self._flips(examples)]

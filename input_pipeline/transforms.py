@@ -44,11 +44,6 @@ def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
     )
 
 
-def validation_short_side(size: int, crop: str) -> int:
-    """A network trained on random resized crops is evaluated on the middle 87.5%."""
-    return round(size / 0.875) if crop == "resized" else size
-
-
 def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:
     """torchvision's `Resize(short_side)` and then `CenterCrop(size)`."""
     height, width = image.shape[:2]
@@ -60,6 +55,14 @@ def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:
     # Only the pixels that the crop keeps are computed.
     region = (left * x, top * y, min(size * x, width - left * x), min(size * y, height - top * y))
     return resize(image, size, size, region)
+
+
+def letterboxed(image: np.ndarray, size: int) -> np.ndarray:
+    """The whole image in its own proportions, in the middle of a black square."""
+    height, width = (max(1, round(side * size / max(image.shape[:2]))) for side in image.shape[:2])
+    top, left, square = (size - height) // 2, (size - width) // 2, np.zeros((size, size, 3), "u1")
+    square[top : top + height, left : left + width] = resize(image, height, width)
+    return square
 
 
 def scaled_shape(height: int, width: int, short_side: int) -> tuple[int, int]:
@@ -86,19 +89,35 @@ class Centre(NamedTuple):
 
     size: int
     short_side: int
-    interpolation: str
-    library: str
-    squash: bool
+    interpolation: str = "bilinear"
+    library: str = "resnet-jax"
+    squash: bool = False
+    letterbox: bool = False
+
+    @classmethod
+    def of(cls, crop: str, size: int) -> "Centre":
+        """What a network that trains with this `crop` is evaluated on.
+
+        After random resized crops, that is the middle 87.5%.
+        """
+        short_side = round(size / 0.875) if crop == "resized" else size
+        return cls(size, short_side, squash=crop == "squash", letterbox=crop == "letterbox")
+
+    def pixels(self, image: np.ndarray) -> np.ndarray:
+        if self.letterbox:
+            return letterboxed(image, self.size)
+        if (self.library, self.interpolation) != ("resnet-jax", "bilinear"):
+            return _with_pillow(image, self)
+        if self.squash:
+            image = resize(image, self.short_side, self.short_side)
+        return centre_crop(image, self.size, self.short_side)
 
 
 def centre_or_reason(centre: Centre, source: Source) -> np.ndarray | str:
     try:
-        image = source.load()[1]
+        return centre.pixels(source.load()[1])
     except DataError as error:
         return str(error)
-    if (centre.library, centre.interpolation) == ("resnet-jax", "bilinear"):
-        return centre_crop(image, centre.size, centre.short_side)
-    return _with_pillow(image, centre)
 
 
 def _with_pillow(image: np.ndarray, centre: Centre) -> np.ndarray:

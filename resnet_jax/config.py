@@ -78,8 +78,11 @@ class DataConfig:
     """0 is the size that training ends with."""
     pixel_range: str = "auto"
     """What becomes black and white in deep images: `auto`, `LOW,HIGH`, or `each` image's own."""
-    crop: Literal["none", "pad", "resized"] = "none"
-    """Training sees each image's centre square, that square shifted, or a random resized crop."""
+    crop: Literal["none", "pad", "resized", "squash", "letterbox"] = "none"
+    """Training sees each image's centre square, that square shifted, or a random resized crop.
+
+    The last two keep the whole image, from training to `predict`: stretched, or between black bars.
+    """
     padding: int = _number(4, 0, 256)
     """The most that `crop="pad"` shifts by, in pixels."""
     flip: bool = True

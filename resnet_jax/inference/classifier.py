@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from input_pipeline.transforms import Centre, centre_or_reason
+from input_pipeline.transforms import centre_or_reason
 from input_pipeline.workers import Sources, in_order
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import devices
@@ -50,8 +50,7 @@ def classify(trained: PretrainedModel, sources: Sources, batch_size: int | None)
 
     enable_compile_cache()
     batch = np.zeros((rows, view.size, view.size, 3), np.uint8)
-    centre = Centre(view.size, view.short_side, view.interpolation, view.library, view.squash)
-    crop = functools.partial(centre_or_reason, centre)
+    crop = functools.partial(centre_or_reason, view.centre)
     try:
         variables = jax.device_put(trained.variables, device)
         with jax.default_matmul_precision("highest"):

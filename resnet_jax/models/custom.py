@@ -13,6 +13,7 @@ from flax.core import unfreeze
 from flax.traverse_util import flatten_dict
 from jax import Array
 
+from input_pipeline.targets import TargetScale
 from resnet_jax.errors import InputError, blaming
 from resnet_jax.gpu.devices import DATA_AXIS
 from resnet_jax.kernels.norm import widen
@@ -32,6 +33,8 @@ class CustomModel:
     dtype: Any
     train: bool
     remat: bool = False
+    target_scale: TargetScale | None = None
+    """Of a trained regression, whose outputs it brings to the targets' units."""
 
     @classmethod
     def build(
@@ -73,6 +76,8 @@ class CustomModel:
         run = _rematerialised(run) if self.remat else run
         logits, changed = run(variables["params"], images.astype(self.dtype))
         logits = widen(logits) if isinstance(logits, Array) else logits
+        if self.target_scale:
+            logits = self.target_scale.in_units(logits)
         if not mutable:
             return logits
         state |= unfreeze(nn.unbox(changed))

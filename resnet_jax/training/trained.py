@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from input_pipeline.class_names import imagenet_classes
-from input_pipeline.transforms import validation_short_side
+from input_pipeline.transforms import Centre
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.models.registry import variable_shapes
@@ -75,15 +75,14 @@ def _from_run(workdir: Path, latest: bool, build: Build | None) -> PretrainedMod
     except DamagedError as error:
         raise InputError(f"{folder} is damaged or gone: {error}. Try --latest.") from None
 
-    size, imagenet = config.val_size, imagenet_classes()
-    short_side = validation_short_side(size, config.data.crop)
+    centre, imagenet = Centre.of(config.data.crop, config.val_size), imagenet_classes()
     digest = record.data.get("validation file names")
     return PretrainedModel(
         architecture,
         state.variables,
         record.classes,
         tuple(imagenet.get(name, name) for name in record.classes),
-        Preprocessing(size, short_side, pixel_range=record.pixel_range),
+        Preprocessing(**centre._asdict(), pixel_range=record.pixel_range),
         Holdout(config.data.holdout, digest) if digest else None,
         seen=record.seen,
         splits=config.data.splits,

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from input_pipeline.depth import SIXTEEN_BITS
 from input_pipeline.fingerprint import Seen
+from input_pipeline.targets import TargetScale
 from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.networks import NETWORKS
 from resnet_jax.storage import paths
@@ -56,6 +57,8 @@ def write_weights(trained: PretrainedModel, path: Path) -> None:
         "task": trained.task,
         "seen": trained.seen,
     }
+    if trained.target_scale:
+        described["target_scale"] = trained.target_scale
     metadata = {"format": "pt", "producer": PRODUCER, "format_version": str(FORMAT_VERSION)}
     # Not msgspec's encoder: a class is named after a folder, whose name may be any bytes.
     metadata |= {
@@ -74,7 +77,8 @@ def read_weights(
     source = source or str(path)
     tensors, metadata = _read(path, source)
     if metadata.get("producer") == PRODUCER:
-        return binary.as_two_classes(_ours(tensors, metadata, source, build))
+        ours = _ours(tensors, metadata, source, build)
+        return binary.as_two_classes(ours) if ours.task in ("classes", "binary") else ours
     tensors = names.as_torchvision(tensors, source)
     architecture, count = names.recognise(tensors)
     stated = model_config.read_config(path.parent, count, source)
@@ -148,6 +152,9 @@ def _ours(
     if version == 1:
         preprocessing = dataclasses.replace(preprocessing, pixel_range=SIXTEEN_BITS)
     seen = field("seen", Seen | None) if version > 1 else None
+    scale = field("target_scale", TargetScale) if "target_scale" in metadata else None
+    if scale and not len(scale.mean) == len(scale.deviation) == outputs:
+        raise InputError(f"The target_scale of {source} does not fit its {outputs} outputs.")
     return PretrainedModel(
         architecture,
         variables,
@@ -158,4 +165,5 @@ def _ours(
         task,
         seen,
         build=build,
+        target_scale=scale,
     )

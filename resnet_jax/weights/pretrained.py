@@ -1,15 +1,20 @@
 """A trained classifier, wherever it came from."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from msgspec import Meta
 
 from input_pipeline.depth import PixelRange, describe_range
 from input_pipeline.fingerprint import Seen
+from input_pipeline.targets import TargetScale
+from input_pipeline.transforms import Centre
 from resnet_jax.config import Config, DataConfig, ModelConfig
 from resnet_jax.errors import InputError
+from resnet_jax.models.custom import CustomModel
 from resnet_jax.models.initializers import Variables
 from resnet_jax.models.registry import Model, inference_model
 from resnet_jax.networks import CUSTOM, MEAN_RGB, STD_RGB
@@ -40,14 +45,23 @@ class Preprocessing:
     """The long side is resized to `short_side` too."""
     pixel_range: PixelRange | None = None
     """What becomes 0 to 255 in an image of more than 8 bits. With None, each has its own."""
+    letterbox: bool = False
+    """In place of the crop, the long side is resized to `size`, and black fills the square."""
 
     def __post_init__(self) -> None:
         if self.short_side < self.size:
             raise ValueError(f"a crop of {self.size} px does not fit {self.short_side} px")
 
+    @property
+    def centre(self) -> Centre:
+        return Centre(*(getattr(self, name) for name in Centre._fields))
+
     def __str__(self) -> str:
         side = "each side" if self.squash else "short side"
         text = f"{side} to {self.short_side} px, {self.interpolation}; centre {self.size} px"
+        if self.letterbox or (self.squash and self.size == self.short_side):
+            how = "letterboxed" if self.letterbox else "squashed"
+            text = f"the whole image, {how} to {self.size} px, {self.interpolation}"
         return f"{text}; {describe_range(self.pixel_range)}" if self.pixel_range else text
 
 
@@ -102,6 +116,25 @@ class PretrainedModel:
     """The run's `data.splits`."""
     build: Build | None = None
     """The recipe's, for a network of the user's own."""
+    target_scale: TargetScale | None = None
+    """What `model` applies to the outputs of a user's own network. Ours have it in their head."""
 
     def model(self) -> Model:
-        return self.architecture.model(len(self.classes), self.build, self.preprocessing.size)
+        """With `variables`, it gives logits or, for a regression, values in the targets' units."""
+        model = self.architecture.model(len(self.classes), self.build, self.preprocessing.size)
+        if isinstance(model, CustomModel):
+            return dataclasses.replace(model, target_scale=self.target_scale)
+        return model
+
+    def in_units(self, scale: TargetScale) -> "PretrainedModel":
+        """From a network that gives standardised values."""
+        if self.build:
+            return dataclasses.replace(self, target_scale=scale)
+        params = self.variables["params"]
+        head = {
+            "kernel": (params["head"]["kernel"] * scale.deviation).astype(np.float32),
+            "bias": scale.in_units(params["head"]["bias"]).astype(np.float32),
+        }
+        return dataclasses.replace(
+            self, variables=self.variables | {"params": params | {"head": head}}
+        )
