@@ -1,4 +1,4 @@
-"""From a folder of class folders to a good model, starting from timm's ResNet-50.
+"""From class folders or a table of labels to a good model, starting from timm's ResNet-50.
 
     resnet-jax train --config finetune --data my-images
 
@@ -15,6 +15,7 @@ def get_config() -> Config:
         batch_size=32,
         epochs=8,
         label_smoothing=0.1,
+        best_by="balanced_accuracy",
         model=ModelConfig(name="resnet50", weights="hf:timm/resnet50.a1_in1k"),
         data=DataConfig(image_size=224, crop="resized", flip=True),
         optimizer=OptimizerConfig(name="adamw", lr=1e-3, weight_decay=0.01, warmup_epochs=0.5),

@@ -21,8 +21,9 @@ import numpy as np
 from input_pipeline import transforms
 from input_pipeline.images import ImageCache, Images, decoded_bytes
 from input_pipeline.index import Dataset
-from input_pipeline.randomness import Stream, epoch_order, uniform
+from input_pipeline.randomness import Stream, epoch_order, uniform, weighted_order
 from input_pipeline.resources import usable_cpus, usable_memory_bytes
+from input_pipeline.targets import LossWeights, TargetScale, sampling_weights
 from input_pipeline.workers import Workers, anonymous_file
 
 BUFFER_BYTES = 2**30
@@ -30,14 +31,26 @@ BUFFER_BYTES = 2**30
 CACHE_SHARE = 0.25
 """The share of the usable memory that decoded images may take."""
 PADDING = -1
-"""The label of the rows that fill up the last validation batch."""
+"""The class of the rows that fill up the last validation batch. Other labels are NaN there."""
 
 
 class Batch(NamedTuple):
     images: np.ndarray
     """uint8 `[..., batch, size, size, 3]`"""
     labels: np.ndarray
-    """int32 `[..., batch]`"""
+    """int32 `[..., batch]` for classes, and otherwise float32 `[..., batch, outputs]`.
+
+    A regression's are standardised.
+    """
+
+
+class WeightedBatch(NamedTuple):
+    """For training with `balance="loss"`."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    """float32, shaped like `labels`."""
 
 
 class _Examples(NamedTuple):
@@ -67,6 +80,7 @@ class LoaderSettings:
     """The processes of the run that share this host's memory."""
     val_size: int = 0
     """0 is `image_size`."""
+    balance: str = "none"
 
 
 class Loader:
@@ -102,7 +116,16 @@ class Loader:
         images = functools.partial(Images, workers=self._pool, skip=settings.skip_unreadable)
         self._val = images(dataset.val, val_size, keep_centres=keep_val)
         self._train = images(dataset.train, size, keep_centres=self.cached and not resized)
-        self._order = functools.lru_cache(2)(epoch_order)
+
+        labels = dataset.train.labels
+        self.target_scale = TargetScale.of(labels) if dataset.task == "regression" else None
+        """A run that has begun puts its own here."""
+        self.sampling_weights = sampling_weights(labels) if settings.balance == "sampling" else None
+        self._loss_weights = LossWeights(labels) if settings.balance == "loss" else None
+        order = functools.partial(epoch_order, count=len(labels))
+        if self.sampling_weights is not None:
+            order = functools.partial(weighted_order, weights=self.sampling_weights)
+        self._order = functools.lru_cache(2)(order)
         self._order_lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -146,19 +169,21 @@ class Loader:
     def val_batch(self, number: int) -> Batch:
         split, size = self.dataset.val, len(self._rows)
         shape = (size, self._val_size, self._val_size, 3)
-        batch = Batch(np.zeros(shape, np.uint8), np.full(size, PADDING, np.int32))
+        padding = np.int32(PADDING) if split.labels.ndim == 1 else np.float32("nan")
+        batch = Batch(np.zeros(shape, np.uint8), np.full((size, *split.labels.shape[1:]), padding))
         wanted = number * self.settings.batch_size + self._rows
         wanted = wanted[wanted < len(split)]
         batch.images[: len(wanted)] = self._val.centres(found := wanted.copy(), self._val_centre)
         # A skipped image is left out, so that the one in its place does not count twice.
-        batch.labels[: len(wanted)] = np.where(found == wanted, split.labels[wanted], PADDING)
+        read = np.flatnonzero(found == wanted)
+        batch.labels[read] = self._targets(split.labels[wanted[read]])
         return batch
 
     def _sample(self, step: int) -> _Examples:
-        """An epoch is one shuffle of the set, less the images that do not fill its last batch."""
+        """An epoch is one shuffle or draw of the set, less the images that do not fill a batch."""
         (epoch, number), size = divmod(step, self.steps_per_epoch), self.settings.batch_size
         with self._order_lock:  # or every worker would shuffle the new epoch at once
-            order = self._order(self.settings.seed, epoch, len(self.dataset.train))
+            order = self._order(self.settings.seed, epoch)
         return _Examples(order[number * size + self._rows], step * size + self._rows)
 
     def _random_resized_crop_and_flip(self, examples: _Examples) -> _Examples:
@@ -183,10 +208,17 @@ class Loader:
         images = transforms.pad_and_crop(examples.images, self.settings.padding, draws)
         return examples._replace(images=images)
 
-    def _label(self, examples: _Examples) -> Batch:
+    def _label(self, examples: _Examples) -> Batch | WeightedBatch:
         """Last, since an unreadable image may have given way to another."""
-        labels, shape = self.dataset.train.labels[examples.indices], examples.positions.shape
-        return Batch(examples.images.reshape(*shape, *self._shape), labels.reshape(shape))
+        shape = examples.positions.shape
+        images = examples.images.reshape(*shape, *self._shape)
+        labels = self.dataset.train.labels[examples.indices.reshape(shape)]
+        if self._loss_weights:
+            return WeightedBatch(images, labels, self._loss_weights.of(labels))
+        return Batch(images, self._targets(labels))
+
+    def _targets(self, labels: np.ndarray) -> np.ndarray:
+        return self.target_scale.standardised(labels) if self.target_scale else labels
 
     def _flips(self, examples: _Examples) -> np.ndarray:
         return (self._draws(examples, Stream.FLIP, 1)[:, 0] < 0.5) & self.settings.flip

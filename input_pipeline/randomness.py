@@ -20,6 +20,7 @@ class Stream(enum.IntEnum):
     SPLIT = 3
     RESAMPLE = 4
     TABLE = 5
+    BALANCE = 6
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
@@ -41,3 +42,15 @@ def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     """A permutation of `range(count)`."""
     keys = uniform(seed, Stream.SHUFFLE, np.arange(epoch * count, (epoch + 1) * count))
     return np.argsort(keys[:, 0], kind="stable")
+
+
+def weighted_order(seed: int, epoch: int, weights: np.ndarray) -> np.ndarray:
+    """As many draws as weights, shuffled. Each index comes as often as its weight says, rounded up
+    or down (systematic resampling), so none is repeated or left out by chance alone."""
+    count = len(weights)
+    order = epoch_order(seed, epoch, count)
+    draws = uniform(seed, Stream.BALANCE, np.arange(epoch * count, (epoch + 1) * count), 2)
+    edges = np.cumsum(weights[order])
+    points = (np.arange(count) + draws[0, 0]) * (edges[-1] / count)
+    drawn = order[np.searchsorted(edges[:-1], points, "right")]
+    return drawn[np.argsort(draws[:, 1], kind="stable")]

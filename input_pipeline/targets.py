@@ -23,3 +23,37 @@ class TargetScale:
 
     def in_units(self, outputs: np.ndarray) -> np.ndarray:
         return outputs * np.array(self.deviation) + self.mean
+
+
+class LossWeights:
+    """Under which every class counts alike, as do the images with and without each label.
+
+    They are scikit-learn's `balanced`, and average 1 over the split.
+    """
+
+    def __init__(self, labels: np.ndarray) -> None:
+        if labels.ndim == 1:
+            counts = np.bincount(labels)
+        else:
+            present = np.count_nonzero(labels, axis=0)
+            counts = np.stack([len(labels) - present, present])
+        weights = len(labels) / (np.count_nonzero(counts, axis=0) * np.maximum(counts, 1))
+        self._weights = weights.astype(np.float32)
+
+    def of(self, labels: np.ndarray) -> np.ndarray:
+        """Shaped like `labels`."""
+        if self._weights.ndim == 1:
+            return self._weights[labels]
+        return np.where(labels > 0, self._weights[1], self._weights[0])
+
+
+def sampling_weights(labels: np.ndarray) -> np.ndarray:
+    """Each image's chance if a class or label is drawn first, and then one of its images.
+
+    Having no label counts as one more label.
+    """
+    if labels.ndim == 1:
+        return 1 / np.bincount(labels)[labels]
+    unlabelled = ~labels.any(axis=1)
+    shares = 1 / np.maximum(np.count_nonzero(labels, axis=0), 1)
+    return np.einsum("il,l->i", labels, shares) + unlabelled / max(unlabelled.sum(), 1)

@@ -86,6 +86,8 @@ class DataConfig:
     padding: int = _number(4, 0, 256)
     """The most that `crop="pad"` shifts by, in pixels."""
     flip: bool = True
+    balance: Literal["none", "loss", "sampling"] = "none"
+    """Make rare classes or labels count as much as common ones: by weight, or by repeating them."""
 
     workers: int = _number(0, 0, 1024)
     """Decoding processes; 0 follows the CPUs that the process may use."""
@@ -108,6 +110,9 @@ class DataConfig:
 class AugmentConfig:
     """What happens to a batch on the device, after the crop and the flip."""
 
+    vertical_flip: bool = False
+    quarter_turns: bool = False
+    """Turn each image by 0, 90, 180 or 270 degrees."""
     trivial: bool = False
     """TrivialAugment."""
     erase: float = _number(0.0, 0, 1)
@@ -154,9 +159,9 @@ class OptimizerConfig:
 @dataclass(frozen=True)
 class EarlyStoppingConfig:
     patience: int = _number(0, 0)
-    """Epochs without a better validation top-1 after which the run ends; 0 turns it off."""
+    """Epochs without a gain in `best_by` after which the run ends; 0 turns it off."""
     min_delta: float = _number(0.0, 0, 100)
-    """The gain, in percentage points, that counts as better."""
+    """The gain, in percentage points or in the loss, that counts as better."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +224,8 @@ class Config:
     """From logits and targets, both `[batch, outputs]`, to each example's loss, `[batch]`."""
     label_smoothing: float = _number(0.0, 0, 1)
     optimizer: OptimizerConfig = OptimizerConfig()
+    best_by: Literal["auto", "top1", "balanced_accuracy", "macro_f1", "auc", "loss"] = "auto"
+    """The validation metric that picks the best epoch. `auto` is top-1, AUC or loss, by task."""
     early_stopping: EarlyStoppingConfig = EarlyStoppingConfig()
 
     precision: Literal["tf32", "bf16", "fp16", "fp32"] = "tf32"
@@ -347,6 +354,8 @@ def _check_table(config: Config) -> None:
         raise InputError("data.splits and data.pixel_range are for images. Unset them for mlp.")
     if config.data.group or config.data.task not in ("auto", "regression"):
         raise InputError("data.group and data.task are for images. Unset them for mlp.")
+    if config.data.balance != "none" or config.best_by not in ("auto", "loss"):
+        raise InputError("data.balance and best_by are for classifiers. Unset them for mlp.")
     if config.model.weights or config.model.freeze_backbone or config.resizing != ResizingConfig():
         raise InputError("model.weights and resizing are for images. Unset them for mlp.")
     if config.batch_size % config.optimizer.accumulate:

@@ -109,7 +109,7 @@ def _changes(saved: SweepPlan, wanted: SweepPlan) -> dict[str, str]:
     defaults |= {"early_stopping.patience": 0, "early_stopping.min_delta": 0}
     changes: dict[str, str] = {}
     for number, (old, new) in enumerate(zip(saved.members, wanted.members, strict=True)):
-        before, after = defaults | saved.settings(number), wanted.settings(number)
+        before, after = defaults | saved.settings(number), defaults | wanted.settings(number)
         differing = [key for key in defaults if before[key] != after[key]]
         if after["epochs"] < before["epochs"]:
             differing.append("epochs")

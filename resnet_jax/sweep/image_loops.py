@@ -22,20 +22,20 @@ from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.storage import paths
 from resnet_jax.sweep import records
 from resnet_jax.sweep.members import Member
+from resnet_jax.sweep.results import FIGURES
 from resnet_jax.training.batches import TimeSpent
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.data import build_loader
 from resnet_jax.training.divergence import Diverged
 from resnet_jax.training.loop import fit
+from resnet_jax.training.objective import Objective
 from resnet_jax.training.optimizer import Hyperparameters
 from resnet_jax.training.preemption_sync import PreemptionSync
 from resnet_jax.training.run import Run
 from resnet_jax.training.state import TrainState, stack
 from resnet_jax.training.train import open_run
 from resnet_jax.training.trained import load_pretrained
-
-_CURVES = ("train_loss", "val_loss", "train_acc", "val_acc")
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,11 @@ def train_here(
     first, queue = next(iter(members)), list(members)
     mesh, classes = allocator.limited_mesh(first.config), len(members[first].classes)
     enable_compile_cache()
+    objective = Objective.of(first.config, members[first].task)
     step_for = functools.cache(
-        lambda count: TrainStep(first.config, classes, mesh, shared=True, members=count)
+        lambda count: TrainStep(
+            first.config, classes, mesh, objective=objective, shared=True, members=count
+        )
     )
     read_weights = functools.cache(
         functools.partial(load_pretrained, build=first.config.model.build)
@@ -76,7 +79,7 @@ def train_here(
                 _write_score(member, run, diverged)
                 raise
             score = _write_score(member, run, diverged)
-        best = f" Best top-1: {row.val_acc:.2f}%." if (row := run.record.best) else ""
+        best = f" Best {run.record.describe(row)}." if (row := run.record.best) else ""
         log.info(
             f"Member {member.number}: {score.ended or 'done'} after epoch {score.epochs}.{best}"
         )
@@ -188,7 +191,9 @@ def _write_score(member: Member, run: Run, diverged: set[Run]) -> records.Member
     except Diverged:
         diverged.add(run)
     history, best, score = run.record.history, run.record.best, records.MemberHistory(member.number)
-    score.curves = {name: [getattr(row, name) for row in history] for name in _CURVES}
+    curves = {name: [getattr(row, name) for row in history] for name in (*FIGURES, "train_acc")}
+    score.curves = {name: curve for name, curve in curves.items() if set(curve) != {None}}
+    score.best_by = run.record.best_by
     if best and math.isfinite(best.val_loss):
         score.best_epoch = best.epoch
     if run in diverged:

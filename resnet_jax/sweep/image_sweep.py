@@ -18,6 +18,7 @@ from resnet_jax.sweep.image_loops import train_here
 from resnet_jax.sweep.members import Member, program_of
 from resnet_jax.sweep.records import Choice, Trial
 from resnet_jax.training import finetune
+from resnet_jax.training.banner import describe_task
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.data import (
     describe_reading,
@@ -26,7 +27,7 @@ from resnet_jax.training.data import (
     require_whole_batch,
 )
 from resnet_jax.training.selection import choose_images
-from resnet_jax.training.train import require_classifier
+from resnet_jax.training.train import objective_for, require_classifier
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +72,11 @@ def survey(members: list[Member], workdir: Path, *, fresh: bool) -> list[SweepDa
     for member, dataset in _with_datasets(members, None if fresh else workdir):
         require_classifier(member.config)
         require_class_count(member.config, dataset)
+        objective_for(member.config, dataset)
         require_whole_batch(member.config, choose_images(member.config, dataset))
         if id(dataset) not in digests:
             paths.require_outside(workdir, dataset.root, "--workdir")
-            for name, line in describe_reading(dataset):
+            for name, line in [("Task", describe_task(dataset)), *describe_reading(dataset)]:
                 log.info(f"{name}: {line}")
             splits = (fingerprint(split).values() for split in (dataset.train, dataset.val))
             digests[id(dataset)] = "-".join(digest for split in splits for digest in split)
@@ -96,6 +98,7 @@ def train_images(
             continue
         key = (
             program_of(member.config, ["data.image_size", "data.val_image_size"]),
+            objective_for(member.config, found.dataset),
             len(found.dataset.classes),
         )
         groups[key].append(member)
@@ -103,7 +106,7 @@ def train_images(
         log.info("This sweep is over; there is nothing to do. More --epochs extends it.")
     ways = [
         (_choose(group, classes, part, asked, how, most), group)
-        for (_, classes), group in groups.items()
+        for (*_, classes), group in groups.items()
     ]
     # Other processes come first: once this one has started JAX, it holds the card's memory.
     for way, group in sorted(ways, key=lambda pair: pair[0].strategy != "processes"):
@@ -162,7 +165,8 @@ def _with_datasets(members: list[Member], workdir: Path | None) -> Iterator[tupl
 
 def _reading(config: Config) -> tuple[object, ...]:
     data = config.data
-    return data.path, data.holdout, data.always_hold_out, data.splits, data.pixel_range
+    labels = data.target, data.task, data.group
+    return data.path, data.holdout, data.always_hold_out, data.splits, data.pixel_range, *labels
 
 
 def _train_share(members: list[Member], neighbours: int) -> None:

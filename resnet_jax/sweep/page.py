@@ -10,12 +10,17 @@ from typing import Any
 
 from resnet_jax.report.document import COLOURS, Document, Figure, Series, Table
 from resnet_jax.sweep.records import Choice
-from resnet_jax.sweep.results import SweepResult
+from resnet_jax.sweep.results import FIGURES, SweepResult
 from resnet_jax.text import printable
+from resnet_jax.training.history import CRITERIA
 
 _MOST_POINTS = 1000
 _FIGURES = {
     "val_acc": ("Validation top-1", "%"),
+    "val_balanced_accuracy": ("Validation balanced accuracy", "%"),
+    "val_macro_f1": ("Validation macro F1", "%"),
+    "val_auc": ("Validation AUC", "%"),
+    "val_mae": ("Validation MAE", ""),
     "val_loss": ("Validation loss", ""),
     "train_loss": ("Training loss", ""),
 }
@@ -28,7 +33,8 @@ def sweep_document(result: SweepResult, *, every_member: bool = True) -> Documen
         document.tables.append(_members(result))
     if result.strategies:
         document.tables.append(strategies_table(result.strategies))
-    document.figures.extend(filter(None, (_figure(result, key) for key in _FIGURES)))
+    drawn = (CRITERIA[result.best_by].column, "val_acc", "val_mae", "val_loss", "train_loss")
+    document.figures.extend(filter(None, (_figure(result, key) for key in dict.fromkeys(drawn))))
     return document
 
 
@@ -70,9 +76,7 @@ def _verdict(result: SweepResult) -> str:
     if result.best_member is None:
         return text
     best = result.members[result.best_member]
-    figure = (
-        f"top-1 {best.val_acc:.2f}%" if best.val_acc is not None else f"loss {best.val_loss:.4g}"
-    )
+    figure = CRITERIA[result.best_by].describe(vars(best)).replace(":", "")
     return (
         f"{text} The best is member {best.member} ({_label(best.settings)}): validation {figure} "
         f"at epoch {best.best_epoch}."
@@ -91,10 +95,14 @@ def _label(settings: dict[str, Any]) -> str:
     return ", ".join(f"{_short(key)}={_shown(key, value)}" for key, value in settings.items())
 
 
+def _column(key: str) -> tuple[str, str]:
+    return FIGURES[key], ".2f" if FIGURES[key].endswith("%") else "#.4g"
+
+
 def _ranking(result: SweepResult) -> Table:
-    figures = {"val_acc": ("top-1 %", ".2f")} if not result.tables else {}
-    figures |= {"val_loss": ("val loss", "#.4g"), "train_loss": ("train loss", "#.4g")}
-    first = next(iter(figures))
+    first = CRITERIA[result.best_by].column
+    beside = [key for key in ("val_acc", "val_mae", "val_r2") if key in result.figures]
+    figures = {key: _column(key) for key in (first, *beside, "val_loss", "train_loss")}
     columns = {"rank": "d"} | {_short(key): "" for key in result.ranking[0].settings}
     for key, (heading, form) in figures.items():
         columns |= {heading: form} | ({"deviation": "#.2g"} if key == first else {})
@@ -119,13 +127,12 @@ def _ranking(result: SweepResult) -> Table:
 
 def _members(result: SweepResult) -> Table:
     columns = {"member": "d"} | {_short(key): "" for key in result.members[0].settings}
-    columns |= {"status": "", "best epoch": "d", "train loss": "#.4g", "val loss": "#.4g"}
-    columns |= {} if result.tables else {"top-1 %": ".2f"}
+    columns |= {"status": "", "best epoch": "d"} | dict(map(_column, figures := result.figures))
     rows = [
         (
             *(one.member, *itertools.starmap(_shown, one.settings.items()), one.status),
-            *(one.best_epoch, one.train_loss, one.val_loss, one.val_acc),
-        )[: len(columns)]
+            *(one.best_epoch, *(getattr(one, key) for key in figures)),
+        )
         for one in result.members
     ]
     return Table("members", "Members", columns, rows)

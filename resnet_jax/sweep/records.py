@@ -53,6 +53,8 @@ class MemberHistory:
     ended: Literal["", "stopped early", "diverged"] = ""
     curves: dict[str, list[float | None]] = field(default_factory=dict)
     """A value for each epoch, under the names of the columns of `training_log.csv`."""
+    best_by: str = "top1"
+    """A member on a table has no top-1, and goes by its loss."""
 
     @property
     def epochs(self) -> int:

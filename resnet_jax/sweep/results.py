@@ -12,7 +12,19 @@ from resnet_jax.storage import paths, store
 from resnet_jax.sweep import records
 from resnet_jax.sweep.records import Choice, MemberHistory
 from resnet_jax.text import csv_text, first_few
+from resnet_jax.training.history import CRITERIA
 
+FIGURES = {
+    "train_loss": "train loss",
+    "val_loss": "val loss",
+    "val_acc": "top-1 %",
+    "val_balanced_accuracy": "balanced accuracy %",
+    "val_macro_f1": "macro F1 %",
+    "val_auc": "AUC %",
+    "val_mae": "MAE",
+    "val_r2": "R2",
+}
+"""A member's columns of `training_log.csv`, and their headings."""
 _REPEATS = ("seed", "data.fold")
 
 
@@ -25,9 +37,14 @@ class MemberResult:
     epochs: int
     best_epoch: int | None
     train_loss: float | None
-    """At the best epoch, like the next two."""
+    """At the best epoch, like the rest."""
     val_loss: float | None
     val_acc: float | None
+    val_balanced_accuracy: float | None = None
+    val_macro_f1: float | None = None
+    val_auc: float | None = None
+    val_mae: float | None = None
+    val_r2: float | None = None
 
     @property
     def counts(self) -> bool:
@@ -56,6 +73,14 @@ class SweepResult:
     strategies: list[Choice]
     curves: dict[int, dict[str, list[float | None]]] = field(repr=False)
     format_version: int = records.FORMAT_VERSION
+    best_by: str = "loss"
+    """What the ranking and the best member go by."""
+
+    @property
+    def figures(self) -> list[str]:
+        """Both losses, and the other `FIGURES` that any member has."""
+        known = {name for m in self.members for name in FIGURES if getattr(m, name) is not None}
+        return [name for name in FIGURES if name in known or name.endswith("_loss")]
 
     def member(self, number: int | None) -> MemberResult:
         """That one, or else the best. It has weights."""
@@ -89,18 +114,24 @@ def read_results(workdir: Path) -> SweepResult:
     for member in members:
         alike[tuple(p for p in member.settings.items() if p[0] not in _REPEATS)].append(member)
     ranking = [_rank(dict(settings), group) for settings, group in alike.items()]
+    sound = [member for member in members if member.best_epoch and member.status != "diverged"]
+    best_by = _common_rule([scores[member.member] for member in sound])
+
+    def badness(figures: Mapping[str, Any]) -> tuple[float, ...]:
+        return tuple(-CRITERIA[rule].merit(figures) for rule in (best_by, "loss"))
 
     def place(rank: Rank) -> tuple[Any, ...]:
         """Settings without a mean yet go by their best member so far."""
-        so_far = min(_badness(vars(members[number])) for number in rank.members)
-        return rank.diverged > 0, _badness(rank.means), so_far
+        so_far = min(badness(vars(members[number])) for number in rank.members)
+        return rank.diverged > 0, badness(rank.means), so_far
 
     ranking.sort(key=place)
-    sound = [member for member in members if member.best_epoch and member.status != "diverged"]
-    best = min(sound, key=lambda member: _badness(vars(member))).member if sound else None
+    best = min(sound, key=lambda member: badness(vars(member))).member if sound else None
     choices = records.read_choices(sorted(workdir.glob(f"{records.PARTS}/*/")))
     curves = {score.member: score.curves for score in scores}
-    return SweepResult(str(workdir), plan.tables, members, ranking, best, choices, curves)
+    return SweepResult(
+        str(workdir), plan.tables, members, ranking, best, choices, curves, best_by=best_by
+    )
 
 
 def merge(workdir: Path) -> SweepResult:
@@ -123,15 +154,14 @@ def _member(score: MemberHistory, plan: records.SweepPlan) -> MemberResult:
         score.ended or ("done" if over else "unfinished"),
         score.epochs,
         score.best_epoch or None,
-        *map(at_best, ("train_loss", "val_loss", "val_acc")),
+        *map(at_best, FIGURES),
     )
 
 
 def _rank(settings: dict[str, Any], members: list[MemberResult]) -> Rank:
     counted = [vars(member) for member in members if member.counts]
     values = {
-        name: [member[name] for member in counted if member[name] is not None]
-        for name in ("train_loss", "val_loss", "val_acc")
+        name: [member[name] for member in counted if member[name] is not None] for name in FIGURES
     }
     return Rank(
         settings,
@@ -143,14 +173,16 @@ def _rank(settings: dict[str, Any], members: list[MemberResult]) -> Rank:
     )
 
 
-def _badness(figures: Mapping[str, Any]) -> tuple[float, float]:
-    loss = figures["val_loss"]
-    return -(figures["val_acc"] or 0), float("inf") if loss is None else loss
+def _common_rule(scores: list[MemberHistory]) -> str:
+    """The members' own. Where they differ, the first whose figure all of them have."""
+    for rule in dict.fromkeys(score.best_by for score in scores):
+        if rule in CRITERIA and all(CRITERIA[rule].column in score.curves for score in scores):
+            return rule
+    return "loss"
 
 
 def _csv(result: SweepResult) -> str:
-    names = ["status", "epochs", "best_epoch", "train_loss", "val_loss"]
-    names += [] if result.tables else ["val_acc"]
+    names = ["status", "epochs", "best_epoch", *result.figures]
     rows: list[list[Any]] = [["member", *result.members[0].settings, *names]]
     for one in result.members:
         rows.append([one.member, *one.settings.values(), *(getattr(one, name) for name in names)])

@@ -6,6 +6,7 @@ from pathlib import Path
 from input_pipeline.errors import DataError
 from resnet_jax.cluster import slurm, tasks
 from resnet_jax.cluster.preemption import PreemptionHandler, current
+from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted, RunError
 from resnet_jax.storage import paths
 from resnet_jax.sweep import folder, records
@@ -45,6 +46,10 @@ def sweep(
         raise paths.cannot_write(error.filename or workdir, error) from None
 
 
+def _is_from_before_best_by(workdir: Path) -> bool:
+    return records.is_sweep(workdir) and "best_by" not in records.read_plan(workdir).settings(0)
+
+
 def _images(
     members: list[Member], workdir: Path, options: Options, preemption: PreemptionHandler
 ) -> None:
@@ -53,6 +58,9 @@ def _images(
     members = image_sweep.with_their_weights_networks(members, workdir, fresh=options.fresh)
     found = image_sweep.survey(members, workdir, fresh=options.fresh)
     plan = folder.make_plan(members, [(one.fingerprint, ()) for one in found], tables=False)
+    if not options.fresh and _is_from_before_best_by(workdir):  # it keeps its rule, and its plan
+        plan.shared.pop("best_by", None)
+        members = [Member(m.number, override(m.config, {"best_by": "auto"})) for m in members]
     members = image_sweep.in_own_folders(members, workdir)
     with folder.claimed(workdir, plan, options, preemption, run_files.IMAGE_SWEEP) as (place, _):
         own = {member: found[member.number] for member in options.part.share(members)}

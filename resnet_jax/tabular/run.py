@@ -51,7 +51,7 @@ def train_table(
     if early:
         log.info(f"Stopped early: no better loss in {config.early_stopping.patience} epochs.")
     log.info(f"Best validation loss: {best.val_loss:.4g} at epoch {best.epoch}. See {workdir}")
-    return TrainResult(str(workdir), kernels, early, best, history)
+    return TrainResult(str(workdir), kernels, early, best, history, "regression", "loss")
 
 
 def train_members(

@@ -18,6 +18,7 @@ from resnet_jax.training.trivial_augment import trivial_augment
 _ERASE_AREA = (0.02, 0.33)
 _ERASE_ASPECT = (0.3, 3.3)
 _ERASE_ATTEMPTS = 10
+_TURN_STREAM = 3  # after the three that the key is split into
 
 
 class Augmented(NamedTuple):
@@ -36,6 +37,9 @@ def augment(
         return Augmented(normalize_images(images))
     key = jax.random.fold_in(jax.random.key(jnp.uint32(seed)), step)
     trivial_key, erase_key, mix_key = jax.random.split(key, 3)
+    if config.vertical_flip or config.quarter_turns:
+        draws = _own_draws(jax.random.fold_in(key, _TURN_STREAM), len(images), 3)
+        images = _flip_and_turn(config, images, draws < 0.5)
     if config.trivial:
         images = trivial_augment(images, _own_draws(trivial_key, len(images), 3))
     images = normalize_images(images)
@@ -45,8 +49,8 @@ def augment(
     if not (config.mixup or config.cutmix):
         return Augmented(images)
     weights = _partner_weights(config, mix_key, images.shape[1])
-    mixed = images + weights[..., None] * (_previous(images) - images)
-    return Augmented(mixed, _previous(labels), weights.mean())
+    mixed = images + weights[..., None] * (previous(images) - images)
+    return Augmented(mixed, previous(labels), weights.mean())
 
 
 def _own_draws(key: Array, rows: int, draws: int) -> Array:
@@ -54,7 +58,7 @@ def _own_draws(key: Array, rows: int, draws: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(everyone, jax.lax.axis_index(DATA_AXIS) * rows, rows)
 
 
-def _previous(rows: Array) -> Array:
+def previous(rows: Array) -> Array:
     """Each row's partner: the one before it in the global batch."""
     devices = jax.lax.axis_size(DATA_AXIS)
     if devices == 1:  # no collective, which would end a CUDA graph
@@ -63,6 +67,17 @@ def _previous(rows: Array) -> Array:
         rows[-1:], DATA_AXIS, [(d, (d + 1) % devices) for d in range(devices)]
     )
     return jnp.concatenate([handed_on, rows[:-1]])
+
+
+def _flip_and_turn(config: AugmentConfig, images: Array, coins: Array) -> Array:
+    """A quarter turn and a half turn, each on the toss of a coin, make the four turns alike."""
+    flip, quarter, half = coins.T[..., None, None, None]
+    if config.vertical_flip:
+        images = jnp.where(flip, images[:, ::-1], images)
+    if config.quarter_turns:
+        images = jnp.where(quarter, jnp.rot90(images, axes=(1, 2)), images)
+        images = jnp.where(half, images[:, ::-1, ::-1], images)
+    return images
 
 
 def _rectangle(size: int, top: Array, left: Array, height: Array, width: Array) -> Array:

@@ -2,24 +2,38 @@
 
 from pathlib import Path
 
+from input_pipeline.index import Dataset
 from input_pipeline.loader import Loader
 from resnet_jax.config import Config
 from resnet_jax.gpu import devices
 from resnet_jax.networks import is_resnet
+from resnet_jax.text import counted, first_few, printable
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.data import describe_reading
+from resnet_jax.training.history import CRITERIA
 from resnet_jax.training.optimizer import peak_learning_rate
+from resnet_jax.weights.pretrained import OUTPUTS
+
+_TASKS = {
+    "classes": ("one class for each image", "cross-entropy"),
+    "multilabel": ("multilabel: any number of labels for each image", "binary cross-entropy"),
+    "regression": ("regression", "Huber's, on standardised targets"),
+}
+_BALANCE = {
+    "loss": "weighted so that rare {} count as much as common ones",
+    "sampling": "with rare {} drawn as often as common ones",
+}
 
 
-def banner(step: TrainStep, loader: Loader, workdir: Path) -> list[str]:
+def banner(step: TrainStep, loader: Loader, workdir: Path, best_by: str) -> list[str]:
     config, dataset = step.config, loader.dataset
     device, precision = devices.describe(step.mesh), str(config.precision)
     if config.variables == "parameter_server" and step.mesh.size > 1:
         device += ", each with a shard of the variables"
     if (effective := devices.effective_precision(precision, step.mesh)) != precision:
         precision += f" (computed as {effective} on this device)"
-    found = f"{len(dataset.classes):,} classes, {len(dataset.train):,} training and "
-    found += f"{len(dataset.val):,} validation images"
+    found = counted(len(dataset.classes), *OUTPUTS[dataset.task])
+    found += f", {len(dataset.train):,} training and {len(dataset.val):,} validation images"
     if dataset.test:
         found += f"; {len(dataset.test):,} test images stay unseen"
     decoded = "once and kept in memory" if loader.cached else "anew in every epoch"
@@ -31,11 +45,13 @@ def banner(step: TrainStep, loader: Loader, workdir: Path) -> list[str]:
         ("Kernels", step.plan.in_words()),
         ("Data", f"{dataset.root} ({dataset.layout})"),
         ("Found", found),
+        ("Task", describe_task(dataset)),
         *describe_reading(dataset),
         ("Images", f"{_sizes(config)}; decoded {decoded}; workers: {loader.workers}"),
         ("Optimizer", _optimizer(config)),
-        *([("Loss", "the recipe's own")] if config.loss else []),
+        ("Loss", _loss(config, dataset.task)),
         ("Epochs", f"{config.epochs:,}, at {steps}"),
+        ("Best epoch", f"by validation {CRITERIA[best_by].words}"),
         ("Work folder", str(workdir)),
     ]
     return [banner_line(*line) for line in lines]
@@ -60,8 +76,25 @@ def _model(config: Config, parameters: int) -> str:
     return ", ".join(parts)
 
 
+def describe_task(dataset: Dataset) -> str:
+    text = _TASKS[dataset.task][0]
+    names = printable(first_few(dataset.classes, 5))
+    return f"{text} of {names}" if dataset.task == "regression" else text
+
+
+def _loss(config: Config, task: str) -> str:
+    parts = ["the recipe's own" if config.loss else _TASKS[task][1]]
+    if config.label_smoothing and task != "regression":
+        parts.append(f"labels smoothed by {config.label_smoothing:g}")
+    if balance := _BALANCE.get(config.data.balance):
+        parts.append(balance.format(OUTPUTS[task][1]))
+    return ", ".join(parts)
+
+
 def _sizes(config: Config) -> str:
     parts = [f"{config.data.image_size} px"]
+    if how := {"squash": "squashed", "letterbox": "letterboxed"}.get(config.data.crop):
+        parts.append(f"whole and {how}")
     trained_at = [str(size) for size in (config.resizing.start, config.train_size) if size]
     if trained_at != [str(config.data.image_size)]:
         parts.append(f"trained at {' to '.join(trained_at)}")

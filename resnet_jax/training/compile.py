@@ -46,6 +46,7 @@ from resnet_jax.training.memory import (
     choose_plan,
     first_plan,
 )
+from resnet_jax.training.objective import CLASSES, Objective
 from resnet_jax.training.optimizer import Hyperparameters, check_optimizer
 from resnet_jax.training.sharding import ParameterServer, Replicated
 from resnet_jax.training.state import TrainState, stack, state_initializer
@@ -93,12 +94,13 @@ class TrainStep:
         num_classes: int,
         mesh: Mesh,
         *,
+        objective: Objective = CLASSES,
         shared: bool = False,
         members: int = 0,
         parent: "TrainStep | None" = None,
     ) -> None:
         self.config, self.num_classes, self.mesh = config, num_classes, mesh
-        self.shared, self.members = shared or bool(members), members
+        self.objective, self.shared, self.members = objective, shared or bool(members), members
         rows, accumulate = config.batch_size // mesh.size, config.optimizer.accumulate
         if rows % accumulate:
             raise InputError(
@@ -250,6 +252,7 @@ class TrainStep:
         if (count := self.microbatches) not in self._evaluators:
             self._evaluators[count] = Evaluator(
                 self.config,
+                self.objective,
                 self.num_classes,
                 self.mesh,
                 self.shapes,
@@ -267,7 +270,7 @@ class TrainStep:
     def _lower(self, state: TrainState, memory: MemoryPlan) -> jax.stages.Lowered:
         arguments = (state, self.constant_rate(0), *self._window_shapes())
         tiles = self.plan.hopper and self.plan.hopper.choices
-        parts = (self.num_classes, self.members, memory, str(self.plan), tiles)
+        parts = (self.objective, self.num_classes, self.members, memory, str(self.plan), tiles)
         build = partial(self._on_mesh, state, memory)
         function = kept("_step", self.config, self.mesh, build, arguments, state, *parts)
         placed = jax.tree.map(lambda x: x.sharding, state)
@@ -275,7 +278,7 @@ class TrainStep:
 
     def _on_mesh(self, state: TrainState, memory: MemoryPlan) -> Callable[..., TrainState]:
         device_step, specs = self._device_step(memory), self._sharding.specs(state)
-        windows = [self.window_sharding.spec] * len(input_shapes(self.config))
+        windows = [self.window_sharding.spec] * len(self._window_shapes())
 
         def _step(state: TrainState, hyper: Hyperparameters, *window: Array) -> TrainState:
             return device_step(state, hyper, *(x[state.step % len(x)] for x in window))
@@ -297,7 +300,7 @@ class TrainStep:
         model = build_model(config, self.num_classes, layers, memory.remat)
         if config.model.kernels != "reference":
             model = for_platform(model, self.platform)
-        task = image_task(config, model)
+        task = image_task(config, self.objective, model)
         microbatches = config.optimizer.accumulate * memory.microbatches
         return DeviceStep(config, task, self._sharding, microbatches, unroll=self.platform == "cpu")
 
@@ -306,6 +309,7 @@ class TrainStep:
             config,
             self.num_classes,
             self.mesh,
+            objective=self.objective,
             shared=self.shared,
             members=self.members,
             parent=self,
@@ -378,7 +382,8 @@ class TrainStep:
     def _window_shapes(self) -> tuple[Any, ...]:
         rows = (*([self.members] if self.members else []), self.plan.window, self.config.batch_size)
         shaped = partial(jax.ShapeDtypeStruct, sharding=self.window_sharding)
-        return tuple(shaped((*rows, *shape), dtype) for shape, dtype in input_shapes(self.config))
+        inputs = input_shapes(self.config, self.objective, self.num_classes)
+        return tuple(shaped((*rows, *shape), dtype) for shape, dtype in inputs)
 
 
 def _bytes_on_a_device(tree: Any) -> int:

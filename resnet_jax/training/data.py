@@ -143,6 +143,7 @@ def build_loader(
         rows=rows,
         neighbours=neighbours,
         val_size=config.val_size,
+        balance=data.balance,
     )
     return Loader(dataset, settings)
 

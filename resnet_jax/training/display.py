@@ -9,38 +9,62 @@ from rich.progress import BarColumn, Progress, TextColumn
 from resnet_jax.config import Config
 from resnet_jax.console import PlainConsole
 from resnet_jax.text import format_duration
-from resnet_jax.training.history import Epoch
+from resnet_jax.training.history import CRITERIA, Epoch
 
 LOG_LINE_SECONDS = 30.0
 _BAR_SECONDS = 0.25
 
 _COLUMNS = {
-    "epoch": "{0.epoch}",
-    "     lr": "{0.lr:.1e}",
-    "train loss": "{0.train_loss:.4f}",
-    " top-1": "{0.train_acc:.1f}%",
-    "val loss": "{0.val_loss:.4f}",
-    " top-1 ": "{0.val_acc:.1f}%",
-    " top-5": "{0.val_top5:.1f}%",
-    "images/s": "{0.images_per_sec:,.0f}",
-    "waiting": "{0.data_wait_percent:.0f}%",
-    "time s": "{0.epoch_time_s:.1f}",
+    "epoch": ("epoch", "{:.0f}"),
+    "lr": ("     lr", "{:.1e}"),
+    "train_loss": ("train loss", "{:.4f}"),
+    "train_acc": (" top-1", "{:.1f}%"),
+    "val_loss": ("val loss", "{:.4f}"),
+    "val_acc": (" top-1", "{:.1f}%"),
+    "val_top5": (" top-5", "{:.1f}%"),
+    "val_balanced_accuracy": ("bal acc", "{:.1f}%"),
+    "val_macro_f1": ("    F1", "{:.1f}%"),
+    "val_auc": ("   AUC", "{:.1f}%"),
+    "val_mae": ("      MAE", "{:.4g}"),
+    "val_r2": ("     R2", "{:.3f}"),
+    "images_per_sec": ("images/s", "{:,.0f}"),
+    "data_wait_percent": ("waiting", "{:.0f}%"),
+    "epoch_time_s": ("time s", "{:.1f}"),
 }
+
+
+def _columns(row: Epoch, task: str, best_by: str) -> list[str]:
+    """As many as 80 characters hold, with the one that picks the best epoch. The log has all."""
+    usual = {
+        "classes": ["val_acc", "val_top5" if row.val_top5 is not None else "val_balanced_accuracy"],
+        "multilabel": ["val_macro_f1", "val_auc"],
+        "regression": ["val_mae", "val_r2"],
+    }[task]
+    if (decides := CRITERIA[best_by].column) not in (*usual, "val_loss"):
+        usual = [usual[0], decides] if task == "classes" else [*usual, decides]
+    train = ["train_loss", "train_acc"] if task == "classes" else ["train_loss"]
+    speed = ["images_per_sec", "data_wait_percent", "epoch_time_s"]
+    return ["epoch", "lr", *train, "val_loss", *usual, *speed]
 
 
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
         self._console = PlainConsole(stderr=True, quiet=quiet)
-        self._has_header = False
+        self._columns: list[str] = []
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
-    def row(self, epoch: Epoch) -> None:
-        if not self._has_header:
-            self.say(" ".join(name.rstrip() for name in _COLUMNS))
-            self._has_header = True
-        cells = (form.format(epoch).rjust(len(name.rstrip())) for name, form in _COLUMNS.items())
+    def row(self, epoch: Epoch, task: str, best_by: str) -> None:
+        if not self._columns:
+            self._columns = _columns(epoch, task, best_by)
+            self.say(" ".join(_COLUMNS[name][0] for name in self._columns))
+        metrics, cells = epoch.metrics(), []
+        for name in self._columns:
+            heading, form = _COLUMNS[name]
+            cells.append(
+                (form.format(metrics[name]) if name in metrics else "-").rjust(len(heading))
+            )
         self.say(" ".join(cells))
 
     @contextlib.contextmanager

@@ -10,14 +10,16 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from input_pipeline.targets import TargetScale
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.models.initializers import Variables
 from resnet_jax.networks import CUSTOM, MEAN_RGB, STD_RGB
+from resnet_jax.text import counted
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.trained import load_pretrained, newest_record
-from resnet_jax.weights.pretrained import PretrainedModel
+from resnet_jax.weights.pretrained import OUTPUTS, PretrainedModel
 
 _ARCHITECTURE = ("model.name", "model.stem", "model.width")
 
@@ -83,8 +85,14 @@ def as_trained(config: Config) -> Config:
         return config
 
 
-def start_from(trained: PretrainedModel, new: Variables, classes: Sequence[str]) -> Variables:
-    """The trained variables. For other classes the head is that of `new`.
+def start_from(
+    trained: PretrainedModel,
+    new: Variables,
+    classes: Sequence[str],
+    task: str = "classes",
+    scale: TargetScale | None = None,
+) -> Variables:
+    """The trained variables. For other outputs, or another task, the head is that of `new`.
 
     In a user's own network, the head is whatever has another shape for them.
     """
@@ -93,11 +101,15 @@ def start_from(trained: PretrainedModel, new: Variables, classes: Sequence[str])
         return jax.tree.map(
             lambda old, fresh: old if old.shape == fresh.shape else fresh, trained.variables, new
         )
-    if sorted(classes) == sorted(trained.classes):
+    if sorted(classes) == sorted(trained.classes) and OUTPUTS[trained.task] == OUTPUTS[task]:
         order = [trained.classes.index(name) for name in classes]
         params["head"] = {name: value[..., order] for name, value in params["head"].items()}
-        log.info("The data has the weights' own classes, so their head is kept.")
+        if scale:  # the head gives the targets' units, and training standardised values
+            head = params["head"]
+            kernel = (head["kernel"] / scale.deviation).astype(np.float32)
+            params["head"] = {"kernel": kernel, "bias": scale.standardised(head["bias"])}
+        log.info(f"The data has the weights' own {OUTPUTS[task][1]}, so their head is kept.")
     else:
         params["head"] = new["params"]["head"]
-        log.info(f"The weights get a new head, for {len(classes):,} classes.")
+        log.info(f"The weights get a new head, for {counted(len(classes), *OUTPUTS[task])}.")
     return trained.variables | {"params": params}

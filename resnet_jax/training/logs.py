@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import io
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,8 @@ _TAGS = {
     "lr": "train/lr",
     "val_loss": "val/loss",
     "val_acc": "val/accuracy",
-    "val_top5": "val/top5",
+    **{f"val_{name}": f"val/{name}" for name in ("top5", "balanced_accuracy", "macro_f1", "auc")},
+    **{f"val_{name}": f"val/{name}" for name in ("mae", "rmse", "r2")},
     "images_per_sec": "speed/images_per_sec",
     "data_wait_percent": "speed/data_wait_percent",
     "epoch_time_s": "speed/epoch_time_s",
@@ -95,9 +97,12 @@ def _require_ours(path: Path, recognise: Recogniser) -> None:
 
 
 def _csv(history: Sequence[Epoch]) -> str:
-    lines = [",".join(field.name for field in dataclasses.fields(Epoch))]
+    """Every log has the columns up to `step`, and then those of its task."""
+    known = {name for row in history for name in row.metrics()}
+    names = [f.name for f in dataclasses.fields(Epoch) if f.default is not None or f.name in known]
+    lines = [",".join(names)]
     for row in history:
-        values = dataclasses.astuple(row)
+        values = (math.nan if (value := getattr(row, name)) is None else value for name in names)
         lines.append(",".join(f"{v:#.9g}" if isinstance(v, float) else str(v) for v in values))
     return "\n".join(lines) + "\n"
 
@@ -116,7 +121,8 @@ def _write_events(folder: Path, history: Sequence[Epoch]) -> Path:
 
 
 def _row(when: float, row: Epoch) -> bytes:
-    values = [{"tag": tag, "simple_value": getattr(row, name)} for name, tag in _TAGS.items()]
+    metrics = row.metrics()
+    values = [{"tag": tag, "simple_value": metrics[k]} for k, tag in _TAGS.items() if k in metrics]
     return _event(when, step=row.epoch, summary={"value": values})
 
 

@@ -10,8 +10,10 @@ import msgspec
 
 from input_pipeline.depth import SIXTEEN_BITS, PixelRange
 from input_pipeline.fingerprint import Seen
+from input_pipeline.index import LabelKind
+from input_pipeline.targets import TargetScale
 from resnet_jax.config import Config, override, settings
-from resnet_jax.training.history import Epoch, best_epoch, should_stop_early
+from resnet_jax.training.history import CRITERIA, Epoch, best_epoch, should_stop_early
 
 MEMORY_PLAN = "memory plan"
 """A key of `RunRecord.conditions`."""
@@ -46,6 +48,11 @@ class RunRecord:
     """Whether its validation images were taken out of the training split."""
     best_from: int = 0
     """The epochs that were scored on other validation images or labels, and do not compete."""
+    task: LabelKind = "classes"
+    target_scale: TargetScale | None = None
+    """Of a regression, whose network gives standardised values."""
+    best_by: str = "top1"
+    """What the setting came to when the run began."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "RunRecord":
@@ -59,6 +66,8 @@ class RunRecord:
             tuples["pixel_range"] = tuple(fields["pixel_range"])
         if fields.get("seen"):
             tuples["seen"] = msgspec.convert(fields["seen"], Seen)
+        if fields.get("target_scale"):
+            tuples["target_scale"] = msgspec.convert(fields["target_scale"], TargetScale)
         return cls(**{**fields, **tuples})
 
     def config(self) -> Config:
@@ -68,7 +77,15 @@ class RunRecord:
 
     @property
     def best(self) -> Epoch | None:
-        return best_epoch(rows) if (rows := self.history[self.best_from :]) else None
+        return best_epoch(rows, self.best_by) if (rows := self.history[self.best_from :]) else None
+
+    def describe(self, row: Epoch) -> str:
+        """The figure that the best epoch is chosen by, as `top-1: 91.20%`."""
+        return CRITERIA[self.best_by].describe(vars(row))
+
+    def is_out_of_patience(self, config: Config) -> bool:
+        rivals = self.history[self.best_from :]
+        return should_stop_early(rivals, config.early_stopping, self.patience_from, self.best_by)
 
     def with_memory_plan(self, plan: str, step: int) -> "RunRecord":
         """With a note if the run had another, since that may add in another order."""
@@ -90,8 +107,5 @@ class RunRecord:
 
     def is_over(self, config: Config) -> bool:
         return len(self.history) >= config.epochs or (
-            self.validated
-            and should_stop_early(
-                self.history[self.best_from :], config.early_stopping, self.patience_from
-            )
+            self.validated and self.is_out_of_patience(config)
         )

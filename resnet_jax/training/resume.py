@@ -11,6 +11,7 @@ import numpy as np
 
 from input_pipeline.fingerprint import Seen, fingerprint
 from input_pipeline.index import Dataset
+from input_pipeline.targets import TargetScale
 from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
 from resnet_jax.gpu import devices
@@ -19,7 +20,7 @@ from resnet_jax.networks import CUSTOM
 from resnet_jax.training.begun_data import require_unseen_validation, validation_differs
 from resnet_jax.training.checkpoint import Checkpoints, DamagedError
 from resnet_jax.training.compile import TrainStep
-from resnet_jax.training.history import should_stop_early
+from resnet_jax.training.history import CRITERIA, resolve_best_by
 from resnet_jax.training.optimizer import Schedule
 from resnet_jax.training.record import MEMORY_PLAN, RunRecord
 from resnet_jax.training.state import TrainState
@@ -42,6 +43,7 @@ _FREE = {
     "model.num_classes",
     "data.path",
     "data.splits",  # the fingerprint tells whether the images are the same
+    "data.task",  # the record has what it came to
     "data.workers",
     "data.cache",
     "data.skip_unreadable",  # changes only batches that could not be made without it
@@ -50,7 +52,15 @@ _FREE = {
     "early_stopping.min_delta",
 }
 # The stored arrays do not fit another value of these.
-_FIXED = ("model.name", "model.stem", "model.width", "model.weights", "optimizer.name", "classes")
+_FIXED = (
+    "model.name",
+    "model.stem",
+    "model.width",
+    "model.weights",
+    "optimizer.name",
+    "classes",
+    "task",
+)
 
 
 class Start(NamedTuple):
@@ -71,6 +81,9 @@ def new_record(config: Config, step: TrainStep, dataset: Dataset, processes: int
         pixel_range=dataset.pixel_range,
         seen=Seen.of(dataset),
         held_out=dataset.held_out,
+        task=dataset.task,
+        target_scale=TargetScale.of(dataset.train.labels) if dataset.task == "regression" else None,
+        best_by=resolve_best_by(config.best_by, dataset.task),
     )
 
 
@@ -119,7 +132,12 @@ def _changes(saved: RunRecord, wanted: RunRecord) -> dict[str, str]:
     sources = (record.settings.get("model.weights") or "" for record in (saved, wanted))
     if len(set(map(os.path.abspath, sources))) == 1:  # two spellings of one file
         changes.pop("model.weights", None)
-    if saved.classes != wanted.classes:
+    # A run from before the setting keeps its rule, whatever its recipe has come to say.
+    if "best_by" not in saved.settings or saved.best_by == wanted.best_by:
+        changes.pop("best_by", None)
+    if saved.task != wanted.task:
+        changes["task"] = f"{saved.task} -> {wanted.task}"
+    elif saved.classes != wanted.classes:
         odd = ", ".join(sorted(set(saved.classes) ^ set(wanted.classes))[:3]) or "their order"
         changes["classes"] = f"{len(saved.classes)} -> {len(wanted.classes)}, differing in {odd}"
     elif saved.train_images != wanted.train_images:
@@ -158,8 +176,7 @@ def _continued(
 ) -> Start:
     before = saved.config()
     epochs_done, extended = len(saved.history), config.epochs > before.epochs
-    rivals = saved.history[saved.best_from :]
-    if extended and should_stop_early(rivals, before.early_stopping, saved.patience_from):
+    if extended and saved.is_out_of_patience(before):
         saved = dataclasses.replace(saved, patience_from=epochs_done)
     if saved.is_over(config):
         return Start(state, saved)
@@ -185,6 +202,10 @@ def _continued(
             f"The validation images or labels have changed, so epochs up to {best_from} no longer "
             "compete for best."
         )
+    best_by = wanted.best_by if "best_by" in changes else saved.best_by
+    if best_by != saved.best_by:  # the checkpoint of the best by the new rule may be gone
+        best_from = epochs_done
+        notes.append(f"Epochs up to {best_from} no longer compete for best.")
     # The memory plan is known only once the step is compiled: see `RunRecord.with_memory_plan`.
     conditions = {k: v for k, v in saved.conditions.items() if k == MEMORY_PLAN} | {
         **wanted.conditions
@@ -198,6 +219,8 @@ def _continued(
 
     within = position - epochs_done * per_epoch
     messages = [f"Continuing at step {within:,} of {per_epoch:,} in epoch {epochs_done + 1}."]
+    if best_by != wanted.best_by:
+        messages.append(f"Its best epoch still goes by {CRITERIA[best_by].words}, as it began.")
     if wanted.conditions.get("deterministic") == "False" and not moved:
         messages.append("Without deterministic=true, no two runs on a GPU are bit-exact.")
     record = dataclasses.replace(
@@ -208,6 +231,8 @@ def _continued(
         data_wait_seconds=saved.data_wait_seconds,
         patience_from=saved.patience_from,
         best_from=best_from,
+        best_by=best_by,
+        target_scale=saved.target_scale,
         seen=_all_seen(saved, wanted, changes),
         step_offset=steps_done - position,
         notes=saved.notes + tuple(f"Step {steps_done}: {note}" for note in notes),

@@ -112,18 +112,22 @@ class Run:
 
     def add_epoch(self, trees: TrainState, val: EvalMetrics, spent: TimeSpent) -> None:
         record, train = self._with(spent), jax.device_get(trees.totals)
+        percent = {name: 100 * value for name, value in val.scores.items()}
+        has_hits = record.task != "regression"
         row = Epoch(
             epoch=self.epochs_done + 1,
             lr=self._learning_rates[self.epochs_done],
             train_loss=float(train.loss / train.steps),
-            train_acc=float(100 * train.accuracy / train.steps),
+            train_acc=float(100 * train.accuracy / train.steps) if has_hits else None,
             val_loss=val.loss,
-            val_acc=100 * val.top1,
+            val_acc=percent.get("top1"),
             epoch_time_s=record.train_seconds + spent.since,
             images_per_sec=self.steps_per_epoch * self.config.batch_size / record.train_seconds,
-            val_top5=100 * val.top5,
+            val_top5=percent.get("top5"),
             data_wait_percent=100 * record.data_wait_seconds / record.train_seconds,
             step=int(trees.step) + record.step_offset,
+            **{f"val_{k}": percent.get(k) for k in ("balanced_accuracy", "macro_f1", "auc")},
+            **{f"val_{k}": val.scores.get(k) for k in ("mae", "rmse", "r2")},
         )
         self.record = dataclasses.replace(
             record, history=(*record.history, row), train_seconds=0.0, data_wait_seconds=0.0
@@ -140,7 +144,7 @@ class Run:
         row = self.record.history[-1]
         skipped = [line for lines in self.cluster.collect(self.loader.skipped) for line in lines]
         news = self.folder.log_epoch(self.record, skipped) if self.folder else None
-        self.display.row(row)
+        self.display.row(row, self.record.task, self.record.best_by)
         if news:
             self.display.say(news)
         if self.cluster.leads:
@@ -169,8 +173,7 @@ class Run:
 
 def report_metrics(config: Config, row: Epoch) -> None:
     if config.on_metrics:
-        metrics = {name: float(value) for name, value in dataclasses.asdict(row).items()}
         try:
-            config.on_metrics(row.step, metrics)
+            config.on_metrics(row.step, row.metrics())
         except OSError as error:  # which would pass for a fault of the work folder
             raise RunError(f"on_metrics failed: {error}") from error

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from resnet_jax.config import Config
@@ -19,27 +18,30 @@ from resnet_jax.models.layers import ReferenceLayers
 from resnet_jax.models.registry import Model, build_model
 from resnet_jax.models.ssd import default_boxes
 from resnet_jax.networks import BOXES_PER_IMAGE, NETWORKS
-from resnet_jax.training.augment import augment
+from resnet_jax.training.augment import augment, previous
 from resnet_jax.training.multibox import match, multibox_loss
-from resnet_jax.training.objective import example_losses, label_rank, normalize_images
+from resnet_jax.training.objective import Objective, normalize_images
 from resnet_jax.training.resizing import resize
 from resnet_jax.training.step import LossOutput
 
 _DROPOUT_STREAM = 2**32 - 1  # no step has this number, so augmentation never draws the same
 
 
-def input_shapes(config: Config) -> list[tuple[tuple[int, ...], Any]]:
+def input_shapes(
+    config: Config, objective: Objective, outputs: int
+) -> list[tuple[tuple[int, ...], Any]]:
     """The shape and type of each input of the config's task, for one example."""
     image = ((config.data.image_size, config.data.image_size, 3), np.uint8)
     if NETWORKS[config.model.name].detects:
         return [image, ((BOXES_PER_IMAGE,), np.int32), ((BOXES_PER_IMAGE, 4), np.float32)]
-    return [image, ((), np.int32)]
+    labels = objective.label_shape(outputs)
+    return [image, labels, (labels[0], np.float32)] if objective.weighted else [image, labels]
 
 
-def image_task(config: Config, model: Model) -> "Classification | Detection":
-    return (
-        Detection(model) if NETWORKS[config.model.name].detects else Classification(config, model)
-    )
+def image_task(config: Config, objective: Objective, model: Model) -> "Supervised | Detection":
+    if NETWORKS[config.model.name].detects:
+        return Detection(model)
+    return Supervised(config, objective, model)
 
 
 def check_model(config: Config, num_classes: int) -> None:
@@ -70,24 +72,36 @@ class _Labelled(NamedTuple):
     partner_labels: Array | None
     partner_shares: Array
     dropout_keys: Array | None
+    weights: Array | None
+    """`[batch, 1]` for classes, and otherwise one for each label, like `partner_weights`."""
+    partner_weights: Array | None
 
 
 @dataclass(frozen=True)
-class Classification:
-    """The inputs are uint8 images and their labels."""
+class Supervised:
+    """The inputs are uint8 images, their classes, labels or values, and perhaps weights."""
 
     config: Config
+    objective: Objective
     model: Model
 
-    def examples(self, seed: Any, step: Array, images: Array, labels: Array) -> _Labelled:
+    def examples(
+        self, seed: Any, step: Array, images: Array, labels: Array, weights: Array | None = None
+    ) -> _Labelled:
         with jax.named_scope("augment"):
             batch = augment(self.config.augment, seed, step, images, labels)
             images = resize(batch.images, self.config.train_size)
         keys = None
         if NETWORKS[self.config.model.name].dropout or self.config.model.build:
             keys = example_keys(seed, step, len(labels))
-        shares = jnp.broadcast_to(batch.partner_share, labels.shape)
-        return _Labelled(images, labels, batch.partner_labels, shares, keys)
+        shares = jnp.broadcast_to(batch.partner_share, labels.shape[:1])
+        partner_weights = None
+        if weights is not None:
+            weights = weights.reshape(len(labels), -1)
+            partner_weights = None if batch.partner_labels is None else previous(weights)
+        return _Labelled(
+            images, labels, batch.partner_labels, shares, keys, weights, partner_weights
+        )
 
     def loss(self, variables: Any, examples: _Labelled) -> LossOutput:
         keys = () if examples.dropout_keys is None else (examples.dropout_keys,)
@@ -99,26 +113,30 @@ class Classification:
         model: Any = self.model
         logits, changed = model.apply(variables, examples.images, *keys, mutable="batch_stats")
         with jax.named_scope("loss"):
-            targets, hits = _scored(logits, examples.labels)
-            if examples.partner_labels is not None:
-                shares, (other, other_hits) = (
-                    examples.partner_shares,
-                    _scored(logits, examples.partner_labels),
-                )
-                targets += shares[:, None] * (other - targets)
-                hits += shares * (other_hits - hits)
-            if smoothing := self.config.label_smoothing:
-                targets = optax.smooth_labels(targets, smoothing)
-            loss = example_losses(self.config, logits, targets).mean()
+            targets, hits, weights = self._mixed(logits, examples)
+            targets = self.objective.smoothed(targets, self.config.label_smoothing)
+            loss = self.objective.losses(self.config, logits, targets, weights).mean()
         statistics = changed.get("batch_stats", {})
         # They are averaged with the gradients, so a user's counters travel as floats.
         return LossOutput(loss, hits.mean(), jax.tree.map(widen, statistics))
 
+    def _mixed(self, logits: Array, examples: _Labelled) -> tuple[Array, Array, Array | None]:
+        """Each example's targets, hit and weights, with its partner's share in them."""
 
-def _scored(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """The one-hot targets, and whether each label is the likeliest class."""
-    targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
-    return targets, (label_rank(logits, labels) == 0).astype(logits.dtype)
+        def scored(labels: Array) -> tuple[Array, Array]:
+            return self.objective.targets(logits, labels), self.objective.hits(logits, labels)
+
+        (targets, hits), weights = scored(examples.labels), examples.weights
+        if examples.partner_labels is None:
+            return targets, hits, weights
+        shares, (other, other_hits) = examples.partner_shares, scored(examples.partner_labels)
+        pull = shares[:, None]
+        if weights is not None and examples.partner_weights is not None:
+            # Cross-entropy is linear in its targets, so this is the sum of both weighted losses.
+            theirs = pull * examples.partner_weights
+            weights = (1 - pull) * weights + theirs
+            pull = theirs / weights
+        return targets + pull * (other - targets), hits + shares * (other_hits - hits), weights
 
 
 def example_keys(seed: Any, step: Array, rows: int) -> Array:

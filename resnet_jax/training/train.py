@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from input_pipeline.errors import DataError
 from input_pipeline.index import Dataset
 from input_pipeline.loader import Loader
@@ -16,6 +18,7 @@ from resnet_jax.config import Config, check
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.gpu import allocator, devices
 from resnet_jax.gpu.compiler import enable_compile_cache
+from resnet_jax.models.initializers import Variables
 from resnet_jax.networks import NETWORKS, takes_tables
 from resnet_jax.storage import paths
 from resnet_jax.training import finetune, resume
@@ -29,8 +32,9 @@ from resnet_jax.training.data import (
 )
 from resnet_jax.training.display import Display
 from resnet_jax.training.head_start import compile_while_indexing
-from resnet_jax.training.history import Epoch
+from resnet_jax.training.history import CRITERIA, Epoch, resolve_best_by
 from resnet_jax.training.loop import fit
+from resnet_jax.training.objective import Objective
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.run import Run
 from resnet_jax.training.selection import choose_images
@@ -45,6 +49,8 @@ class TrainResult:
     stopped_early: bool
     best: Epoch
     history: tuple[Epoch, ...]
+    task: str
+    best_by: str
 
 
 def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) -> TrainResult:
@@ -80,7 +86,7 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
                     ) as run,
                 ):
                     run.display = display
-                    for line in (*banner(step, loader, workdir), *run.messages):
+                    for line in (*banner(step, loader, workdir, run.record.best_by), *run.messages):
                         display.say(line)
                     if run.is_over:
                         display.say(
@@ -96,9 +102,12 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
     record = run.record
     early, best = len(record.history) < config.epochs, record.best or record.history[-1]
     if early:
-        display.say(f"Stopped early: no better top-1 in {config.early_stopping.patience} epochs.")
-    display.say(f"Best top-1: {best.val_acc:.2f}% at epoch {best.epoch}. The run is in {workdir}")
-    return TrainResult(str(workdir), record.kernels, early, best, record.history)
+        metric, patience = CRITERIA[record.best_by].words, config.early_stopping.patience
+        display.say(f"Stopped early: no better {metric} in {patience} epochs.")
+    display.say(f"Best {record.describe(best)} at epoch {best.epoch}. The run is in {workdir}")
+    return TrainResult(
+        str(workdir), record.kernels, early, best, record.history, record.task, record.best_by
+    )
 
 
 def require_classifier(config: Config) -> None:
@@ -111,10 +120,17 @@ def require_classifier(config: Config) -> None:
         )
 
 
+def objective_for(config: Config, dataset: Dataset) -> Objective:
+    """Raises `InputError` for a setting that does not go with the data's task."""
+    resolve_best_by(config.best_by, dataset.task)
+    return Objective.of(config, dataset.task)
+
+
 def prepare(config: Config, dataset: Dataset, cluster: Cluster) -> tuple[TrainStep, Loader]:
     """The step over all processes' devices, and the loader of this process's share."""
     require_whole_batch(config, dataset)
-    own = resume.experiment(config) | {"epochs": config.epochs}
+    objective = objective_for(config, dataset)
+    own = resume.experiment(config) | {"epochs": config.epochs, "task": dataset.task}
     own |= {"training images": len(dataset.train), "validation images": len(dataset.val)}
     leaders = cluster.share(own)
     if odd := [key for key in own if own[key] != leaders.get(key)]:
@@ -124,7 +140,7 @@ def prepare(config: Config, dataset: Dataset, cluster: Cluster) -> tuple[TrainSt
         )
     mesh = allocator.limited_mesh(config)
     enable_compile_cache()
-    step = TrainStep(config, len(dataset.classes), mesh)
+    step = TrainStep(config, len(dataset.classes), mesh, objective=objective)
     rows = devices.own_rows(mesh, config.batch_size)
     return step, build_loader(config, dataset, rows, cluster.task.neighbours)
 
@@ -147,9 +163,12 @@ def open_run(
         drawn = pool.submit(step.initial_state, config)
         wanted = resume.new_record(config, step, dataset, cluster.size) if cluster.leads else None
     initial = drawn.result()
+    if dataset.task == "multilabel" and not config.model.build and not step.objective.weighted:
+        initial = step.state_from(_at_the_labels_odds(initial.variables, loader))
     if read_weights:  # before --fresh may move them
+        weights, new = read_weights(), initial.variables
         initial = step.state_from(
-            finetune.start_from(read_weights(), initial.variables, dataset.classes)
+            finetune.start_from(weights, new, dataset.classes, dataset.task, loader.target_scale)
         )
     with contextlib.ExitStack() as stack:
         folder, start = None, None
@@ -165,10 +184,20 @@ def open_run(
             folder.begin(start.record)
         record = _share_record(start.record if start else None, cluster)
         assert record
+        loader.target_scale = record.target_scale
         state = cluster.share_arrays(start.state if start else initial)
         yield Run(
             config, loader, state, record, cluster, folder, messages=start.messages if start else ()
         )
+
+
+def _at_the_labels_odds(variables: Variables, loader: Loader) -> Variables:
+    """Or the first steps would go to learning that most labels are absent (Lin et al. 2017)."""
+    labels, params = loader.dataset.train.labels, variables["params"]
+    shares = np.average(labels, axis=0, weights=loader.sampling_weights).astype(float)
+    shares = shares.clip(0.5 / len(labels), 1 - 0.5 / len(labels))
+    head = params["head"] | {"bias": np.log(shares / (1 - shares)).astype(np.float32)}
+    return variables | {"params": params | {"head": head}}
 
 
 def _share_record(record: RunRecord | None, cluster: Cluster) -> RunRecord | None:

@@ -60,7 +60,7 @@ def _from_run(workdir: Path, latest: bool, build: Build | None) -> PretrainedMod
     newest, record = newest_record(workdir)
     if (best := record.best) and not latest:
         folder = newest.with_name(str(best.step))
-        log.info(f"Using epoch {best.epoch}, the best, with a top-1 of {best.val_acc:.2f}%.")
+        log.info(f"Using epoch {best.epoch}, the best, with validation {record.describe(best)}.")
     else:
         folder = newest
         log.info(f"Using the latest checkpoint, {folder.name}.")
@@ -77,17 +77,19 @@ def _from_run(workdir: Path, latest: bool, build: Build | None) -> PretrainedMod
 
     centre, imagenet = Centre.of(config.data.crop, config.val_size), imagenet_classes()
     digest = record.data.get("validation file names")
-    return PretrainedModel(
+    trained = PretrainedModel(
         architecture,
         state.variables,
         record.classes,
         tuple(imagenet.get(name, name) for name in record.classes),
         Preprocessing(**centre._asdict(), pixel_range=record.pixel_range),
         Holdout(config.data.holdout, digest) if digest else None,
+        task=record.task,
         seen=record.seen,
         splits=config.data.splits,
         build=build,
     )
+    return trained.in_units(record.target_scale) if record.target_scale else trained
 
 
 def newest_record(workdir: Path) -> tuple[Path, RunRecord]:

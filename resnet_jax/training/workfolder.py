@@ -85,6 +85,8 @@ class WorkFolder:
             "custom_parts": self._config.custom_parts,
             "changes": record.notes,
             "best_from": record.best_from,
+            "task": record.task,
+            "best_by": record.best_by,
             "memory_plan": record.conditions.get(MEMORY_PLAN),
         }
         paths.write_text(self.path / paths.RUN_CONFIG, json.dumps(fields, indent=2) + "\n")

@@ -25,6 +25,13 @@ Positive = Annotated[float, Meta(gt=0)]
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 """In the order in which Pillow numbers them."""
 Task = Literal["classes", "binary", "multilabel", "regression"]
+OUTPUTS = {
+    "classes": ("class", "classes"),
+    "binary": ("class", "classes"),
+    "multilabel": ("label", "labels"),
+    "regression": ("target", "targets"),
+}
+"""What each task calls one output, and several."""
 
 
 @dataclass(frozen=True)

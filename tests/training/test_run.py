@@ -57,7 +57,7 @@ def test_validation_equals_pytorchs_on_every_image_once(finished, small_set, tor
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
     assert row.val_loss == pytest.approx(loss, rel=1e-4)
     assert row.val_acc == pytest.approx(100 * (logits.argmax(1) == labels).sum().item() / 15)
-    assert row.val_top5 == 100
+    assert row.val_top5 is None
 
 
 def test_a_finished_run_does_no_steps(finished, copy, tmp_path, capsys):
@@ -105,9 +105,9 @@ def test_weights_that_validate_to_nan_are_never_saved(copy, tmp_path, monkeypatc
     monkeypatch.setattr(
         "resnet_jax.training.evaluate.Evaluator.__call__",
         lambda *_: (
-            EvalMetrics(15, np.nan, 1, 1)
+            EvalMetrics(15, np.nan, {"top1": 1})
             if next(epochs) in bad_epochs
-            else EvalMetrics(15, 1, 0, 0)
+            else EvalMetrics(15, 1, {"top1": 0})
         ),
     )
     config = override(copy, {"epochs": 6})
