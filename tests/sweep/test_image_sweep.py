@@ -10,6 +10,7 @@ import resnet_jax
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted
+from resnet_jax.gpu import traced
 from resnet_jax.models.resnet import ARCHITECTURES
 from resnet_jax.sweep import image_loops, image_sweep, strategies
 from resnet_jax.sweep.members import Member, Options
@@ -33,6 +34,7 @@ def members(small_set):
     config = small_config(data__path=str(small_set), precision="fp32", epochs=2, augment__erase=0.5)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(ARCHITECTURES, "resnet18", (ARCHITECTURES["resnet18"][0], (1, 0, 0, 0)))
+        patch.setattr(traced, "_versions", lambda: [__name__])  # or the real one's shapes are kept
         shared = functools.cache(lambda *given, **options: TrainStep(config, *given, **options))
         patch.setattr(
             image_loops, "TrainStep", lambda _, *rest, **options: shared(*rest, **options)
