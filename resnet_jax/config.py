@@ -177,6 +177,14 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True)
+class LogConfig:
+    to: Literal["none", "wandb", "mlflow"] = "none"
+    """A tracker that gets what TensorBoard does."""
+    every_steps: int = _number(50, 0)
+    """How often the loss and the rates are logged within an epoch; 0 is never."""
+
+
+@dataclass(frozen=True)
 class TraceConfig:
     steps: int = _number(0, 0, 1000)
     """How many steps of a run to trace; 0 is none."""
@@ -239,6 +247,7 @@ class Config:
     time_budget_seconds: float = _number(0.0, 0)
     """Save and stop within this time; 0 is no limit. A SLURM job's own limit always counts."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
     trace: TraceConfig = TraceConfig()
     on_metrics: Callable[[int, dict[str, float]], Any] | None = _code()
     """Called after each epoch with the steps done and the log's row, in the first process."""

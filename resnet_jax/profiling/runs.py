@@ -1,5 +1,6 @@
 """`report`: what a work folder says of its run. Nothing here writes to it or locks it."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -16,6 +17,7 @@ from resnet_jax.gpu.sensors import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_u
 from resnet_jax.profiling import remedies
 from resnet_jax.storage import store
 from resnet_jax.storage.paths import RUN_CONFIG, RUN_CONFIG_VERSION
+from resnet_jax.training.record import RunRecord
 
 MAX_BYTES = 2**28
 _WAITING_PERCENT = 5
@@ -38,6 +40,8 @@ class TrainingRun:
     """The fields of `Usage`, and `minutes` of running."""
     damaged: list[str]
     """A sentence for each checkpoint that is not as it was written."""
+    finished: bool
+    """It has done its last epoch, or has stopped early."""
 
 
 def read_runs(folders: list[Path]) -> list[TrainingRun]:
@@ -63,18 +67,34 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
             group = value if isinstance(value, dict) else {"": value}
             given |= {f"{key}.{inner}".rstrip("."): item for inner, item in group.items()}
         given["kernels"], changes = resolved["kernels"], list(map(str, resolved.get("changes", ())))
+        given["epochs"] = int(given["epochs"])
         best_from = int(resolved.get("best_from", 0))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or not a run's: {error!r}.") from None
     epochs = _epochs(folder / "training_log.csv")
     starts, usage = _system(folder / SYSTEM_LOG)
     verdict = _verdict(epochs[best_from:], given, usage)
+    if not (finished := len(epochs) >= given["epochs"] or _has_stopped_early(folder)):
+        verdict = f"Unfinished: {len(epochs):,} of {given['epochs']:,} epochs are done. {verdict}"
     # The oldest format has no checksums, and a folder with a suffix is being written or deleted.
     verifiable = (path.parent for path in folder.glob(f"checkpoints/*/{store.MANIFEST}"))
     damaged = store.damaged(checkpoint for checkpoint in verifiable if not checkpoint.suffix)
     return TrainingRun(
-        name, str(folder), verdict, given, changes, epochs, starts[1:], usage, damaged
+        name, str(folder), verdict, given, changes, epochs, starts[1:], usage, damaged, finished
     )
+
+
+def _has_stopped_early(folder: Path) -> bool:
+    """By the record of the checkpoint with the most epochs."""
+    records = []
+    for path in folder.glob("checkpoints/*/run/metadata"):
+        with contextlib.suppress(InputError, ValueError, KeyError, TypeError, AttributeError):
+            fields = json.loads(_text(path))
+            del fields["format_version"]
+            record = RunRecord.from_json(fields)
+            config, done = record.config(), len(record.history)
+            records.append((done, done < config.epochs and record.is_over(config)))
+    return max(records, default=(0, False))[1]
 
 
 def _verdict(epochs: list[dict[str, float]], given: dict[str, Any], rows: list[Any]) -> str:

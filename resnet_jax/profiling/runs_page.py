@@ -29,7 +29,7 @@ _BY_TIME = {
 
 def runs_document(runs: list[TrainingRun]) -> Document:
     points = [
-        Point(run.name, [run.verdict, *run.damaged, *_interruptions(run), *run.changes])
+        Point(_label(run), [run.verdict, *run.damaged, *_interruptions(run), *run.changes])
         for run in runs
     ]
     document = Document("Training runs", [], points=points)
@@ -60,6 +60,10 @@ def runs_document(runs: list[TrainingRun]) -> Document:
     return document
 
 
+def _label(run: TrainingRun) -> str:
+    return run.name if run.finished else f"{run.name} (unfinished)"
+
+
 def _interruptions(run: TrainingRun) -> list[str]:
     if not (count := len(run.interruptions)):
         return []
@@ -69,7 +73,7 @@ def _interruptions(run: TrainingRun) -> list[str]:
 
 def _series(run: TrainingRun, colour: str, x_key: str, columns: dict[str, str]) -> list[Series]:
     rows: list[Any] = run.epochs if x_key == "epoch" else run.usage
-    rows, name = rows[:: 1 + len(rows) // _MOST_SAMPLES], printable(run.name)
+    rows, name = rows[:: 1 + len(rows) // _MOST_SAMPLES], printable(_label(run))
     x, found = [row[x_key] for row in rows], []
     for number, (column, label) in enumerate(columns.items()):
         if any(row[column] is not None for row in rows):

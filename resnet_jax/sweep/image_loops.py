@@ -132,6 +132,13 @@ class Cohort(Run):
             each = [opened.enter_context(r.windows(size, self.config.epochs)) for r in self._runs]
             yield (stack(list(windows)) for windows in zip(*each, strict=True))
 
+    def log_step(
+        self, number: int, state: TrainState, hyper: Hyperparameters, member: int = 0
+    ) -> None:
+        for row, run in enumerate(self._runs):
+            if run not in self._diverged and not run.is_over:
+                run.log_step(number, state, hyper, row)
+
     def evaluate(self, step: TrainStep, trees: TrainState, sync: PreemptionSync | None) -> Any:
         """Without `sync`: a cohort stops as one, so that it can go on as one."""
         return self._each(lambda run, own: run.evaluate(step, own, None), trees)

@@ -18,7 +18,15 @@ HYPERPARAMETERS = tuple(
     for name in ("lr", "momentum", "weight_decay", "warmup_epochs", "lr_batch_size", "schedule")
 )
 """These are arguments of the compiled step."""
-OF_THE_HOST = ("name", "workdir", "time_budget_seconds", "checkpoint.", "cluster.", "trace.")
+OF_THE_HOST = (
+    "name",
+    "workdir",
+    "time_budget_seconds",
+    "checkpoint.",
+    "cluster.",
+    "log.",
+    "trace.",
+)
 _OF_THE_SWEEP = (*OF_THE_HOST, "memory.limit_gib")
 _NOT_COMPILED = (*HYPERPARAMETERS, *OF_THE_HOST, "seed", "epochs", "early_stopping.", "data.")
 _DECIDED_BY = {

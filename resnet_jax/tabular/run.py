@@ -31,9 +31,11 @@ def train_table(
     config: Config, *, accept_changes: bool = False, fresh: bool = False
 ) -> "TrainResult":
     """A plain run on a table: a sweep of one member, with the logs of a work folder."""
+    from resnet_jax.training.tracker import require_client
     from resnet_jax.training.train import TrainResult
 
     check(config)
+    require_client(config)
     workdir = paths.work_folder(config)
     try:
         train = functools.partial(train_members, kind=run_files.TABLE_RUN)
@@ -63,6 +65,8 @@ def train_members(
 ) -> None:
     if options.strategy not in ("auto", "vectorised"):
         raise InputError("Members on tables are always vectorised. --chunk 1 runs them in turn.")
+    if kind == run_files.TABLE_SWEEP and any(member.config.log.to != "none" for member in members):
+        raise InputError("log.to is for single runs on a table. A sweep's are in its results.csv.")
     runs = rows_in(workdir, [member.config for member in members], fresh=options.fresh)
     files = {Path(member.config.data.path or "").expanduser() for member in members}
     if workdir in {file.resolve().parent for file in files if file.is_file()}:
@@ -84,6 +88,7 @@ def _kernels(run: Rows) -> str:
 def _write_logs(config: Config, result: SweepResult) -> tuple[str, tuple[Epoch, ...]]:
     """Returns the kernels that ran, and the log's rows."""
     from resnet_jax.training.logs import Logs
+    from resnet_jax.training.tracker import Tracker
 
     (run,) = rows_in(workdir := Path(result.workdir), [config])
     curves = (result.curves[0].get(name, []) for name in ("train_loss", "val_loss", "epoch_time_s"))
@@ -94,5 +99,6 @@ def _write_logs(config: Config, result: SweepResult) -> tuple[str, tuple[Epoch, 
         paths.write_text(workdir / paths.RUN_CONFIG, text + "\n")
     except OSError as error:
         raise paths.cannot_write(error.filename or workdir, error) from None
-    Logs(workdir, history)
+    with Tracker(config, workdir) as tracker:
+        Logs(workdir, history, forward=tracker.add)
     return kernels, tuple(history)

@@ -3,22 +3,20 @@
 import contextlib
 import dataclasses
 import errno
-import io
+import itertools
 import logging
 import math
 import os
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Recogniser
 from resnet_jax.text import printable
-from resnet_jax.training import run_files
+from resnet_jax.training import events, run_files
+from resnet_jax.training.events import Scalars
 from resnet_jax.training.history import Epoch
 
 _CSV, _EVENTS, _SKIPPED = "training_log.csv", "tensorboard", "skipped_files.txt"
@@ -46,28 +44,73 @@ def has_epochs(workdir: Path) -> bool:
 class Logs:
     """A log that cannot be written costs a warning, and catches up once it can be."""
 
-    # Not tensorboardX, which imports PyTorch wherever that is installed: six seconds of start-up.
+    def __init__(
+        self,
+        workdir: Path,
+        history: Sequence[Epoch],
+        steps_done: int = 0,
+        forward: Callable[[Scalars], None] = lambda row: None,
+    ) -> None:
+        """Write both anew: after a kill, they may be ahead of the checkpoint, or cut short.
 
-    def __init__(self, workdir: Path, history: Sequence[Epoch]) -> None:
-        """Write both anew: after a kill, they may be ahead of the checkpoint, or cut short."""
-        self._workdir = workdir
+        `forward` gets every row, old and new, each at the step at which it was logged.
+        """
+        self._workdir, self._steps_done, self._forward = workdir, steps_done, forward
         self._events: Path | None = None
-        """The file that holds every epoch so far."""
-        self._warned: set[Path] = set()
-        self.add_latest(history)
+        """The file that holds every row so far."""
+        self._lock, self._warned = threading.Lock(), set[Path]()
+        self._write_csv(history)
+        ends = itertools.accumulate(row.epoch_time_s for row in history)
+        began = time.time() - sum(row.epoch_time_s for row in history)
+        self._epochs = [_scalars(began + end, row) for end, row in zip(ends, history, strict=True)]
+        rows = [_at_its_step(*pair) for pair in zip(self._epochs, history, strict=True)]
+        for row in sorted([*self._write_events(), *rows], key=lambda row: row.step):
+            forward(row)
 
     def add_latest(self, history: Sequence[Epoch]) -> None:
+        self._write_csv(history)
+        self._epochs.append(row := _scalars(time.time(), history[-1]))
+        self._forward(_at_its_step(row, history[-1]))
+        if not self._append(row):
+            self._write_events()
+
+    def add_step(self, row: Scalars) -> None:
+        """From any thread."""
+        self._steps_done = row.step
+        self._forward(row)
+        self._append(row)
+
+    def _write_csv(self, history: Sequence[Epoch]) -> None:
         with self._outliving(path := self._workdir / _CSV):
             _require_ours(path, run_files.is_training_log)
             paths.write_text(path, _csv(history))
-        with self._outliving(folder := self._workdir / _EVENTS):
-            events, self._events = self._events, None
-            if events and events.exists():
-                with events.open("ab") as file:
-                    file.write(_row(time.time(), history[-1]))
-            else:
-                events = _write_events(folder, history)
-            self._events = events
+
+    def _append(self, row: Scalars) -> bool:
+        with self._lock, self._outliving(self._workdir / _EVENTS):
+            path, self._events = self._events, None
+            if path and path.exists():
+                with path.open("ab") as file:
+                    file.write(events.encode(row))
+                self._events = path
+        return bool(self._events)
+
+    def _write_events(self) -> list[Scalars]:
+        """A new file in place of our earlier ones. Returns the steps' rows that it kept."""
+        steps: dict[int, tuple[Scalars, bytes]] = {}
+        with self._lock, self._outliving(folder := self._workdir / _EVENTS):
+            folder.mkdir(exist_ok=True)
+            earlier = sorted(filter(run_files.is_events, folder.iterdir()))
+            for row, record in itertools.chain(*map(events.read, earlier)):
+                if run_files.STEP_LOSS in row.values and row.step <= self._steps_done:
+                    steps[row.step] = row, record
+            records = [events.header(time.time()), *map(events.encode, self._epochs)]
+            records += [record for _, record in steps.values()]
+            path = folder / f"events.out.tfevents.{time.time_ns()}"
+            paths.write_bytes(path, b"".join(records))
+            self._events = path
+            for old in earlier:
+                old.unlink()
+        return [row for row, _ in steps.values()]
 
     def add_skipped(self, skipped: Sequence[str]) -> str | None:
         """Add to the list of unreadable images. Returns a sentence if any is new."""
@@ -107,26 +150,11 @@ def _csv(history: Sequence[Epoch]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _write_events(folder: Path, history: Sequence[Epoch]) -> Path:
-    """A new file in place of our earlier ones."""
-    folder.mkdir(exist_ok=True)
-    earlier = list(filter(run_files.is_events, folder.iterdir()))
-    when = time.time() - sum(row.epoch_time_s for row in history)
-    records = [_event(when, file_version="brain.Event:2")]
-    records += [_row(when := when + row.epoch_time_s, row) for row in history]
-    paths.write_bytes(path := folder / f"events.out.tfevents.{time.time_ns()}", b"".join(records))
-    for old in earlier:
-        old.unlink()
-    return path
-
-
-def _row(when: float, row: Epoch) -> bytes:
+def _scalars(when: float, row: Epoch) -> Scalars:
+    """TensorBoard counts these by the epoch."""
     metrics = row.metrics()
-    values = [{"tag": tag, "simple_value": metrics[k]} for k, tag in _TAGS.items() if k in metrics]
-    return _event(when, step=row.epoch, summary={"value": values})
+    return Scalars(when, row.epoch, {tag: metrics[k] for k, tag in _TAGS.items() if k in metrics})
 
 
-def _event(when: float, **fields: Any) -> bytes:
-    record = io.BytesIO()
-    RecordWriter(record).write(Event(wall_time=when, **fields).SerializeToString())
-    return record.getvalue()
+def _at_its_step(scalars: Scalars, row: Epoch) -> Scalars:
+    return Scalars(scalars.when, row.step, scalars.values | {"epoch": row.epoch})

@@ -43,6 +43,7 @@ def fit(step: TrainStep, run: Run, preemption: PreemptionHandler) -> None:
                             batch = batches.fetch(number, state)
                             with annotate("step", step=number):
                                 state = train_steps[sizes[epoch]](state, hyper, batch)
+                            run.log_step(number, state, hyper)
                             number += 1
                         batches.drain(state)
 

@@ -37,6 +37,8 @@ _FREE = {
     "time_budget_seconds",
     "checkpoint.every_seconds",
     "cluster.timeout_seconds",
+    "log.to",
+    "log.every_steps",
     "trace.steps",
     "trace.first_step",
     "model.kernels",

@@ -97,6 +97,16 @@ class Run:
         """Of the epoch under way, from step `number`."""
         return self.display.progress(self.config, self.epochs_done, self.steps_per_epoch, number)
 
+    def log_step(
+        self, number: int, state: TrainState, hyper: Hyperparameters, member: int = 0
+    ) -> None:
+        """Once step `number` is queued. It never waits."""
+        if self.folder:
+            done = number + self.record.step_offset
+            if number == self.first_step or number % self.steps_per_epoch == 0:
+                self.folder.steps.restart_clock(done)
+            self.folder.steps.after_step(done + 1, state, hyper.schedule, member)
+
     def evaluate(
         self, step: TrainStep, trees: TrainState, sync: PreemptionSync | None
     ) -> EvalMetrics:

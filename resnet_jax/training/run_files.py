@@ -20,6 +20,8 @@ from resnet_jax.storage.outputs import Recogniser
 IMAGE_RUN, TABLE_RUN = "a run on images", "a run on a table"
 IMAGE_SWEEP, TABLE_SWEEP = "a sweep on images", "a sweep on a table"
 
+STEP_LOSS, TRACKERS = "step/loss", "trackers.json"
+
 _PLAN = "sweep.json"
 _HEAD_BYTES = 4096
 _IN_A_CHECKPOINT = re.compile(
@@ -83,11 +85,11 @@ def is_events(path: Path) -> bool:
     if not re.fullmatch(r"events\.out\.tfevents\.\d{19}", path.name) or not path.is_file():
         return False
     head = _head(path)
-    if b"speed/data_wait_percent" in head:
+    if b"speed/data_wait_percent" in head or b"step/images_per_sec" in head:
         return True
     # The first record is the version alone, 24 bytes long. The first epoch ends before byte 400.
     is_young = len(head) < 400 and b"\x18\0\0\0\0\0\0\0".startswith(head[:8])
-    return is_young and (len(head) < 80 or b"train/loss" in head[:80])
+    return is_young and (len(head) < 80 or bool(re.search(b"(train|step)/loss", head[:80])))
 
 
 def _is_results(path: Path) -> bool:
@@ -136,6 +138,7 @@ _PARTIAL = rf"{STEP}\.partial(\.orbax-checkpoint-tmp.*)?"
 _CHECKPOINTS: Layout = {_PARTIAL: is_partial, STEP: is_checkpoint}
 _LOGS: Layout = {
     r"training_log\.csv": is_training_log,
+    re.escape(TRACKERS): _record(b'{"trackers":', "trackers"),
     "tensorboard": {r"events\..*": is_events},
     r"config\.json": _is_config,
 }
@@ -232,7 +235,9 @@ def archive(workdir: Path, *, with_plan: bool) -> Path | None:
 
 def remove_leftovers(workdir: Path) -> None:
     """Of `paths.write_bytes`, after a kill."""
-    names = r"(config|scores)\.json|training_log\.csv|skipped_files\.txt|events\.out\.[\w.]+"
+    names = (
+        r"(config|scores|trackers)\.json|training_log\.csv|skipped_files\.txt|events\.out\.[\w.]+"
+    )
     for path in (*workdir.glob(".*.partial"), *workdir.glob("tensorboard/.*.partial")):
         if re.fullmatch(rf"\.({names})\.\d+\.partial", path.name):
             with contextlib.suppress(OSError):

@@ -181,7 +181,7 @@ def open_run(
             start = resume.find_start(
                 workdir, config, initial, wanted, accept_changes=accept_changes
             )
-            folder.begin(start.record)
+            folder.begin(start.record, int(start.state.step) + start.record.step_offset)
         record = _share_record(start.record if start else None, cluster)
         assert record
         loader.target_scale = record.target_scale

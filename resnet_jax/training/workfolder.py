@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -20,8 +20,10 @@ from resnet_jax.training import checkpoint, checkpoint_manager, logs, run_files
 from resnet_jax.training.divergence import require_finite
 from resnet_jax.training.record import MEMORY_PLAN, RunRecord
 from resnet_jax.training.state import TrainState
+from resnet_jax.training.step_log import StepLog
 from resnet_jax.training.system_log import system_log
 from resnet_jax.training.trace_window import TraceWindow
+from resnet_jax.training.tracker import Tracker, require_client
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class WorkFolder:
         self._saved_at: float | None = None
 
     def __enter__(self) -> Self:
+        require_client(self._config)
         run_files.require_usable(self.path, run_files.IMAGE_RUN)
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as undo:
@@ -51,8 +54,8 @@ class WorkFolder:
             self._undo = undo.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
+    def __exit__(self, *error: Any) -> None:
+        self._undo.__exit__(*error)
 
     @property
     def has_lost_its_checkpoints(self) -> bool:
@@ -67,13 +70,15 @@ class WorkFolder:
         if place := run_files.archive(self.path, with_plan=False):
             log.info(f"The run that was here is now in {place}")
 
-    def begin(self, record: RunRecord) -> None:
+    def begin(self, record: RunRecord, steps_done: int) -> None:
         """Bring the files into line with the record that the run starts from."""
         run_files.remove_leftovers(self.path)
         self._checkpoints.prune(record)
         if not record.is_over(self._config):
             self.write_config(record)
-        self._logs = logs.Logs(self.path, record.history)
+        tracker = self._undo.enter_context(Tracker(self._config, self.path))
+        self._logs = logs.Logs(self.path, record.history, steps_done, tracker.add)
+        self.steps = self._undo.enter_context(StepLog(self._config, self._logs.add_step))
 
     def write_config(self, record: RunRecord) -> None:
         """The settings, and what they came to."""
@@ -128,6 +133,7 @@ class WorkFolder:
     def log_epoch(self, record: RunRecord, skipped: Sequence[str]) -> str | None:
         """May return a sentence for the user."""
         self._lock.require_held()
+        self.steps.wait()
         self._logs.add_latest(record.history)
         return self._logs.add_skipped(skipped)
 

@@ -41,7 +41,9 @@ def test_the_settings_outside_the_key_do_not_reach_the_step(monkeypatch):
     monkeypatch.setattr("resnet_jax.training.compile.kept", lambda *given: given[3]())
     config = small_config()
     given = {key: settings(config)[key] for key in OUTSIDE_THE_PROGRAM}
-    other = {key: old + 1 if isinstance(old, int | float) else "x" for key, old in given.items()}
+    other = {
+        key: old + 1 if isinstance(old, int | float) else "mlflow" for key, old in given.items()
+    }
     steps = [TrainStep(c, 3, data_mesh(8)) for c in (config, override(config, other))]
     state = steps[0].shard(steps[0].initial_state())
     assert len({step.lower(state).as_text() for step in steps}) == 1
