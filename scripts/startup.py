@@ -20,16 +20,20 @@ _WARM_STARTS = 2
 def first_step() -> None:
     """The train command, cut off once one step has run."""
     from resnet_jax.main import launch
-    from resnet_jax.training.compile import CompiledStep
+    from resnet_jax.training import command
 
-    call = CompiledStep.__call__
+    def run(args: Any, run: Any = command.run) -> int:
+        from resnet_jax.training.compile import CompiledStep  # no sooner than the command does
 
-    def once(*arguments: Any) -> Any:
-        call(*arguments).step.block_until_ready()
-        print(f"{time.time() - float(os.environ[_LAUNCHED]):.1f}", flush=True)
-        os._exit(0)
+        def once(*arguments: Any, call: Any = CompiledStep.__call__) -> Any:
+            call(*arguments).step.block_until_ready()
+            print(f"{time.time() - float(os.environ[_LAUNCHED]):.1f}", flush=True)
+            os._exit(0)
 
-    CompiledStep.__call__ = once  # type: ignore[method-assign,assignment]
+        CompiledStep.__call__ = once  # type: ignore[method-assign,assignment]
+        return run(args)
+
+    command.run = run
     sys.exit(launch(["train", *sys.argv[1:]]))
 
 

@@ -98,6 +98,8 @@ def enable_compile_cache() -> None:
     _mend_access_times(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+    if jax.default_backend() == "gpu":  # where the smallest program takes longer than a read
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     # XLA's own caches have no bound, and a failed write to them fails the compilation.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 

@@ -9,7 +9,7 @@ import contextlib
 import importlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from jax.extend.mlir import ir
 from input_pipeline.resources import usable_cpus
 
 _TARGET = "mosaic_gpu_v2"
+# Importing it tells XLA where Mosaic's runtime is. A kernel that was traced elsewhere has not.
+_RUNTIME = "jax.experimental.mosaic.gpu"
 _MOST_THREADS = 16
 _CACHE_SECONDS = (
     1.5  # a program from the cache is ready by then, and the threads would only slow it
@@ -29,8 +31,7 @@ _CACHE_SECONDS = (
 def compiling_kernels(lowered: jax.stages.Lowered, device: Any) -> Iterator[None]:
     """Compile `lowered` inside. That reports any fault, and may come from the cache at once."""
     if kernels := distinct_kernels(lowered):
-        # It tells XLA where Mosaic's runtime is, and a program from the cache has not needed it.
-        importlib.import_module("jax.experimental.mosaic.gpu")
+        importlib.import_module(_RUNTIME)
     pool = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
     done, start = threading.Event(), time.monotonic() + _CACHE_SECONDS
 
@@ -45,6 +46,21 @@ def compiling_kernels(lowered: jax.stages.Lowered, device: Any) -> Iterator[None
     finally:
         done.set()
         pool.shutdown(cancel_futures=True)
+
+
+def start_compiling(exported: Iterable[bytes]) -> None:
+    """Kernels that `jax.export` has serialised, while the program around them is still traced."""
+
+    def compile_one(data: bytes) -> None:
+        kernel = jax.export.deserialize(bytearray(data))
+        arguments, _ = jax.tree.unflatten(kernel.in_tree, kernel.in_avals)
+        jax.jit(kernel.call).lower(*arguments).compile()
+
+    pool = concurrent.futures.ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS))
+    importlib.import_module(_RUNTIME)
+    for data in exported:
+        pool.submit(compile_one, data)
+    pool.shutdown(wait=False)
 
 
 def distinct_kernels(lowered: jax.stages.Lowered) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 Pallas takes a third of a second of Python for each, and a ResNet has over fifty. Processes that
 never touch the card do that side by side, and the step then calls what they exported.
+Starting them sooner than the step's own tracing is slower: they then hold up the run's set-up.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import jax
 from input_pipeline.resources import usable_cpus
 from resnet_jax.cluster.child import Child
 from resnet_jax.errors import RunError
-from resnet_jax.gpu import traced
+from resnet_jax.gpu import mosaic, traced
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles
 
 _MOST_PROCESSES = 14
@@ -35,6 +36,7 @@ def export_kernels(kernels: Mapping[Shape, Tiles], multiprocessors: int) -> dict
             child.submit(_export, dict(by_cost[index::count]), multiprocessors, traced.SOURCE)
         for child in children:
             exported |= child.result()
+    mosaic.start_compiling(exported.values())
     return exported
 
 
