@@ -35,7 +35,7 @@ CHECKED = {
     ("NVIDIA H100 80GB HBM3", "0.11.2", 13),
     ("NVIDIA H100 80GB HBM3", "0.10.2", 12),
 }
-"""The card, JAX and CUDA on which the GPU tests have passed."""
+"""The card, JAX and CUDA on which we have tested the kernels, and trained with them."""
 
 TOLERANCE = {"loss": 0.01, "batch_stats": 0.02, "gradient": 0.35}
 """Of each array's norm. Roundings tip some ReLUs, which moves a gradient much more than a value."""
