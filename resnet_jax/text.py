@@ -8,6 +8,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_NEGATIVE = re.compile(r"-[1-9][0-9]{0,18}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Less than all that is not printable: a name with a no-break space must still find its file."""
+
 
 def printable(value: object) -> str:
     """A name may hold anything: control characters would act on a terminal, or break an SVG."""
@@ -25,6 +29,10 @@ def printable_message(text: str) -> str:
     if len(lines) > 1 and body.endswith("."):
         lines[-1:] = lines[-1].rsplit("\n", 1)
     return before + "\n".join(printable(line.replace("\n", " ")) for line in lines) + after
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def first_few(names: Sequence[str], most: int, between: str = ", ") -> str:
@@ -71,8 +79,8 @@ def csv_text(rows: Iterable[Iterable[Any]], line_end: str = "\n") -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
+    """A spreadsheet would run text that starts like a formula. A label such as -1 is none."""
+    if not isinstance(value, str) or _NEGATIVE.fullmatch(value):
         return value
-    text = printable(value)
+    text = _CONTROL.sub("\N{REPLACEMENT CHARACTER}", value)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text

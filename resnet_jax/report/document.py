@@ -63,6 +63,46 @@ class Figure:
     note: str = ""
     linear_x: bool = False
     """Even if it is `logarithmic`."""
+    square: bool = False
+    """For axes in like units, as of a ROC curve."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Counts, each shaded by its share of its row."""
+
+    key: str
+    title: str
+    x_title: str
+    y_title: str
+    columns: Sequence[str]
+    rows: Sequence[str]
+    counts: Sequence[Sequence[int]]
+    note: str = ""
+
+    def as_csv(self) -> str:
+        rows = ([name, *counts] for name, counts in zip(self.rows, self.counts, strict=True))
+        return csv_text([[self.y_title, *self.columns], *rows], "\r\n")
+
+    @property
+    def shares(self) -> list[list[float]]:
+        return [[count / (sum(row) or 1) for count in row] for row in self.counts]
+
+
+@dataclass(frozen=True)
+class Picture:
+    jpeg: bytes
+    lines: Sequence[str]
+    """Its name, and then what there is to say of it."""
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """Only a page shows it."""
+
+    title: str
+    pictures: Sequence[Picture]
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,3 +121,5 @@ class Document:
     points: Sequence[Point] = ()
     figures: list[Figure] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    matrices: list[Matrix] = field(default_factory=list)
+    galleries: list[Gallery] = field(default_factory=list)

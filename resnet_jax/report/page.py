@@ -1,5 +1,6 @@
 """A document as one HTML file that needs no network."""
 
+import base64
 import dataclasses
 import importlib.resources
 
@@ -22,6 +23,7 @@ def render_page(document: Document) -> str:
         lstrip_blocks=True,
     )
     environment.filters["printable"] = printable
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     # msgspec writes a number that is not finite as null, which a plot leaves out.
     environment.policies["json.dumps_function"] = lambda x, **_: msgspec.json.encode(x).decode()
     plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"

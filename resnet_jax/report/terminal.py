@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from resnet_jax.report.document import Document
-from resnet_jax.text import printable
+from resnet_jax.text import printable, shortened
 
 ROWS = 12
 _NAME_LENGTH = 48
@@ -31,7 +31,8 @@ def print_document(document: Document, console: Console, *, whole: bool = False)
             )
         rows = table.rows if whole else table.rows[:ROWS]
         for row in rows:
-            drawn.add_row(*(Text(cell if whole else _short(cell)) for cell in table.cells(row)))
+            cells = (cell if whole else shortened(cell, _NAME_LENGTH) for cell in table.cells(row))
+            drawn.add_row(*map(Text, cells))
         more = f" (the first {ROWS} of {len(table.rows):,})" if len(rows) < len(table.rows) else ""
         console.print(printable(table.title) + more, style="bold")
         if whole and not console.is_terminal:  # a log has no right edge at which to fold
@@ -42,7 +43,3 @@ def print_document(document: Document, console: Console, *, whole: bool = False)
         console.print(f"{table.note}\n" if table.note else "")
     for fact in document.facts:
         console.print(printable(fact), soft_wrap=True)
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _NAME_LENGTH else text[: _NAME_LENGTH - 1] + "…"

@@ -4,7 +4,6 @@ import argparse
 import csv
 import logging
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,6 @@ from resnet_jax.storage import outputs, paths
 from resnet_jax.tabular.models import Predictions, export_member, predict_table
 from resnet_jax.tabular.tables import is_identifier_name
 from resnet_jax.text import counted, csv_text, printable
-
-_NEGATIVE = re.compile(r"-[1-9][0-9]{0,18}")
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +50,12 @@ def run_predict(args: argparse.Namespace) -> int:
         log.warning(f"Empty rows keep their place, and have no prediction: {empty:,}.")
     log.info(f"{printable(found.target)} for {count}, by {who}" + ("." if out else ":"))
     if out:
-        cli.write_file(out, _csv(columns), "The table of predictions")
+        cli.write_file(out, csv_text([columns, *rows]), "The table of predictions")
     if args.json:
         each = [dict(zip(columns, row, strict=True)) for row in rows]
         print(cli.to_json({"target": found.target, "members": found.members, "predictions": each}))
     elif not out:
-        cli.print_lines(_csv(columns).splitlines())
+        cli.print_lines(csv_text([columns, *rows]).splitlines())
     return 0
 
 
@@ -82,12 +79,3 @@ def _columns(found: Predictions) -> dict[str, Sequence[Any]]:
             name = f"{name}_id"
         columns[name] = cells
     return columns
-
-
-def _csv(columns: dict[str, Sequence[Any]]) -> str:
-    """As text, a negative identifier would be taken for a formula, and marked."""
-    rows = (
-        [int(cell) if isinstance(cell, str) and _NEGATIVE.fullmatch(cell) else cell for cell in row]
-        for row in zip(*columns.values(), strict=True)
-    )
-    return csv_text([columns, *rows])

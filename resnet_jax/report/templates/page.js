@@ -23,12 +23,12 @@ function trace(figure, series) {
     };
   }
   const isLine = series.style === "line" || series.style === "dashes";
-  const dotted = series.x.length <= 30 && !figure.logarithmic;
+  const dotted = series.x.length <= 30 && !figure.logarithmic && !figure.square;
   return {
     ...common,
     mode: !isLine ? "markers" : dotted ? "lines+markers" : "lines",
     line: { color, dash: series.style === "dashes" ? "dash" : "solid" },
-    marker: { color, size: isLine ? 5 : 9, opacity: 0.75, symbol: series.style === "crosses" ? "x" : "circle" },
+    marker: { color, size: isLine || figure.square ? 5 : 9, opacity: 0.75, symbol: series.style === "crosses" ? "x" : "circle" },
     text: labels,
   };
 }
@@ -58,10 +58,10 @@ function draw(figure) {
   };
   const bars = figure.series.filter((series) => series.style === "bars").length;
   const layout = {
-    height: rows ? 130 + Math.max(26, 11 * bars) * rows : figure.logarithmic ? 440 : 300,
+    height: rows ? 130 + Math.max(26, 11 * bars) * rows : figure.logarithmic ? 440 : figure.square ? 500 : 300,
     margin: { l: 10, r: 10, t: 30, b: 10 },
     xaxis: axis(figure.x_title, "x"),
-    yaxis: { ...axis(figure.y_title, "y"), ...(rows ? named : { rangemode: "tozero" }) },
+    yaxis: { ...axis(figure.y_title, "y"), ...(rows ? named : figure.square ? {} : { rangemode: "tozero" }) },
     showlegend: true,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "closest",
@@ -86,6 +86,6 @@ function sortBy(heading) {
   body.append(...[...body.rows].sort((a, b) => sign * order(a, b)));
 }
 
-for (const heading of document.querySelectorAll("th")) heading.onclick = () => sortBy(heading);
+for (const heading of document.querySelectorAll("thead th")) heading.onclick = () => sortBy(heading);
 const figures = JSON.parse(document.getElementById("figures").textContent);
 Promise.all(figures.map(draw)).then(() => document.body.classList.add("drawn"));
