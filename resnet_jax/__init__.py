@@ -1,18 +1,22 @@
 """resnet-jax: a ResNet trainer and GPU performance testbed.
 
-The public surface is `train`, the `TrainResult` that it returns, and the modules `config` (its
+The public surface is `train` and `load`, what they return, and the modules `config` (its
 dataclasses and `override`), `recipes` (`load_recipe`) and `errors`.
 """
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resnet_jax.config import Config
+from resnet_jax.errors import InputError
 from resnet_jax.networks import takes_tables
 
 if TYPE_CHECKING:
+    from resnet_jax.inference.loaded import LoadedModel
     from resnet_jax.training.train import TrainResult
 
-__all__ = ["train"]
+__all__ = ["load", "train"]
 
 
 def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) -> "TrainResult":
@@ -31,3 +35,26 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
     from resnet_jax.training import train as run
 
     return run.train(config, accept_changes=accept_changes, fresh=fresh)
+
+
+def load(
+    weights: str | os.PathLike[str],
+    *,
+    config: Config | str | None = None,
+    member: int | None = None,
+    latest: bool = False,
+) -> "LoadedModel":
+    """A work folder, a safetensors file or `hf:NAME`, with `classes`, `predict` and `embed`.
+
+    `config` is the recipe of a model of your own, or its file. Raises `errors.InputError`.
+    """
+    from resnet_jax.inference.loaded import LoadedModel, load_weights
+    from resnet_jax.recipes import load_recipe
+    from resnet_jax.tabular.models import is_table_model
+
+    if is_table_model(Path(os.path.expanduser(weights))):
+        raise InputError(
+            f"{weights} is a model of tables. Give it a table with resnet-jax predict."
+        )
+    recipe = load_recipe(config) if isinstance(config, str) else config or Config()
+    return LoadedModel(load_weights(os.fspath(weights), member, recipe.model.build, latest=latest))

@@ -46,6 +46,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def significant(value: float) -> str:
+    """`0.01235`, `12.35` or `123,457`: four digits, or all those of the whole part."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
 def format_bytes(size: float) -> str:
     """`512 B`, or `1.25 GiB`: three digits, in a unit that needs no more."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]

@@ -7,7 +7,7 @@ import numpy as np
 from input_pipeline.errors import DataError
 from input_pipeline.fingerprint import Seen, digests, evenly_spaced, index_fingerprint
 from input_pipeline.index import Split
-from input_pipeline.layouts.classes import Found, Labelled, assemble
+from input_pipeline.layouts.classes import Found, Labelled, assemble, some
 from input_pipeline.layouts.splits import ALL
 from resnet_jax.errors import InputError
 from resnet_jax.inference.classes import match_classes, number_classes
@@ -15,6 +15,11 @@ from resnet_jax.weights.pretrained import PretrainedModel
 
 _NAMES = {"train": "the training split", "val": "the validation split", "test": "the test split"}
 _HELD_OUT = "the images that were held out of training"
+_ANSWERS = {
+    **dict.fromkeys(("classes", "binary"), "one class an image"),
+    "multilabel": "several labels an image",
+    "regression": "the numbers of a regression",
+}
 _COPIES = 0.05
 """Public sets have a few images in two splits. A larger share is the training set itself."""
 
@@ -34,17 +39,43 @@ def choose_images(
         labelled, what = found.training, ""
     else:
         raise _no_such_split(found, asked)
-    if not labelled.classes:
+    if not len(labelled.records.names):
         raise InputError(f"{found.root} has no validation images.")
-    names = sorted(set(labelled.classes))
-    outputs = (
-        number_classes(names, trained) if by_number else match_classes(names, trained, found.order)
+    labels, pixel_range = (
+        _labels(found, labelled, trained, by_number),
+        trained.preprocessing.pixel_range,
     )
-    labels = np.array([outputs[name] for name in labelled.classes], np.int32)
-    split = Split(labelled.records, labels, trained.preprocessing.pixel_range, labelled.digests)
+    split = Split(labelled.records, labels, pixel_range, labelled.digests, labelled.groups)
     if held_out:
         return split, _with_its_leak(split, what, trained.seen, asked=bool(asked))
     return _without_a_split(found, split, trained, asked)
+
+
+def _labels(
+    found: Found, labelled: Labelled, trained: PretrainedModel, by_number: bool
+) -> np.ndarray:
+    """In the order of the model's outputs."""
+    if found.task != trained.task and (found.task != "classes" or trained.task == "regression"):
+        raise InputError(
+            f"The model gives {_ANSWERS[trained.task]}, but {found.root} has "
+            f"{_ANSWERS[found.task]}. Give the data and the --target of its own task."
+        )
+    names = sorted(set(labelled.classes)) if labelled.values is None else found.order
+    if trained.task == "regression" and len(names) == len(trained.classes) == 1:
+        outputs = {names[0]: 0}
+    elif by_number:
+        outputs = number_classes(names, trained)
+    else:
+        outputs = match_classes(names, trained, found.order)
+    if labelled.values is None:
+        return np.array([outputs[name] for name in labelled.classes], np.int32)
+    places = [outputs[name] for name in names]
+    if sorted(places) != list(range(len(trained.classes))):
+        raise InputError(
+            f"The model gives {some(trained.classes)}, but {found.root} has {some(names)}. Give a "
+            "column for each with --target."
+        )
+    return labelled.values[:, np.argsort(places)]
 
 
 def _with_its_leak(split: Split, what: str, seen: Seen | None, *, asked: bool) -> str:
@@ -94,7 +125,7 @@ def _unseen(found: Found, split: Split, trained: PretrainedModel) -> tuple[np.nd
     if by_name is not None and (not seen or _is_the_runs_validation(split.select(by_name), seen)):
         return by_name, _HELD_OUT
     if not seen:
-        if trained.holdout and set(found.training.classes) == set(trained.classes):
+        if trained.holdout and _has_its_classes(found, trained):
             log.warning(
                 "These weights are from before runs recorded their images, and these are their "
                 "classes. Any image here that they were trained on makes the score too high."
@@ -114,7 +145,7 @@ def _unseen(found: Found, split: Split, trained: PretrainedModel) -> tuple[np.nd
 
 def _held_out_by_name(found: Found, trained: PretrainedModel) -> np.ndarray | None:
     """Those that the run's holdout would take here, if their names are the run's."""
-    if not trained.holdout or set(found.training.classes) != set(trained.classes):
+    if not trained.holdout or not _has_its_classes(found, trained):
         return None
     try:
         val = assemble(found, trained.holdout.share).val
@@ -123,6 +154,10 @@ def _held_out_by_name(found: Found, trained: PretrainedModel) -> np.ndarray | No
     if index_fingerprint(val)["file names"] != trained.holdout.file_names:
         return None
     return _places(found.training, set(val.records.names))
+
+
+def _has_its_classes(found: Found, trained: PretrainedModel) -> bool:
+    return set(found.training.classes or found.order) == set(trained.classes)
 
 
 def _places(labelled: Labelled, names: set[str]) -> np.ndarray:

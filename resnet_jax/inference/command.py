@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,22 +14,28 @@ from input_pipeline.errors import DataError
 from resnet_jax import cli
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
-from resnet_jax.inference.page import evaluation_document
 from resnet_jax.recipes import load_recipe
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
-from resnet_jax.text import printable
 
 if TYPE_CHECKING:
-    from input_pipeline.layouts.classes import Found
+    from resnet_jax.inference.evaluation import Evaluation
     from resnet_jax.weights.pretrained import PretrainedModel
 
 log = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> None:
-    parser = _add(commands, "evaluate", run_evaluate, "Score trained weights on labelled images.")
-    parser.add_argument("--data", required=True, metavar="DIR", help="the data set's folder")
+    parser = _add(commands, "evaluate", run_evaluate, "Score trained weights on labelled data.")
+    parser.add_argument(
+        "--data", required=True, metavar="DIR_OR_TABLE", help="the data set's folder, or a table"
+    )
+    parser.add_argument(
+        "--target",
+        dest="data.target",
+        metavar="COLUMN[,COLUMN...]",
+        help="a table's true answers (default: the run's own)",
+    )
     parser.add_argument(
         "--by-number",
         action="store_true",
@@ -40,11 +46,11 @@ def add_parser(commands: Any) -> None:
         choices=("train", "val", "test"),
         help="the split to score (default: val, or else test, or else the images held out)",
     )
-    cli.add_set_argument(parser, "data.splits=train=A,val=B, the only one that applies")
+    cli.add_set_argument(parser, "data.group=patient or data.splits=val=B, the two that apply")
     _add_batch_size(parser)
     cli.add_document_arguments(parser)
 
-    summary = "Name the likeliest classes of images, or predict a table's target."
+    summary = "Predict the classes, labels or values of images, or a table's target."
     parser = _add(commands, "predict", run_predict, summary, "the best, or for tables the mean")
     parser.add_argument(
         "inputs",
@@ -52,7 +58,13 @@ def add_parser(commands: Any) -> None:
         metavar="IMAGE",
         help="files or folders; for a model of tables, a table",
     )
-    parser.add_argument("--out", metavar="FILE.csv", help="for a table's predictions")
+    parser.add_argument("--out", metavar="FILE.csv", help="write the predictions as a table")
+    parser.add_argument(
+        "--embeddings", type=cli.user_path, metavar="FILE.npy", help="write a vector for each image"
+    )
+    parser.add_argument(
+        "--heatmaps", type=cli.user_path, metavar="DIR", help="draw what each answer rests on"
+    )
     parser.add_argument(
         "--top",
         type=cli.positive,
@@ -104,86 +116,104 @@ def _recipe(name: str | None) -> Config:
 
 
 def _load(args: argparse.Namespace) -> "PretrainedModel":
-    from resnet_jax.sweep import records, results
-    from resnet_jax.training.trained import load_pretrained
+    from resnet_jax.inference.loaded import load_weights
 
-    source = args.weights
-    if records.is_sweep(workdir := Path(os.path.expanduser(source))):
-        number = results.read_results(workdir).member(args.member).member
-        source = str(records.member_folder(workdir, number))
-        log.info(f"Using member {number}.")
-    elif args.member is not None:
-        raise InputError(f"--member is for a sweep's folder, which {source} is not.")
-    return load_pretrained(source, latest=args.latest, build=_recipe(args.config).model.build)
+    build = _recipe(args.config).model.build
+    return load_weights(args.weights, args.member, build, latest=args.latest)
 
 
-def _find_images(args: argparse.Namespace, load: Callable[[], "PretrainedModel"]) -> "Found":
-    """A folder that needs `data.splits` gets that of the run, unless one is given."""
-    from input_pipeline.layouts import find_images
-    from resnet_jax.training.data import data_folder
-
-    given = cli.changes(args)
-    if others := [key for key in given if key != "data.splits"]:
-        raise InputError(f"{others[0]} cannot apply: evaluate takes only --set data.splits=...")
-    folder, cache = data_folder(args.data), paths.cache_root() / "index"
-    try:
-        return find_images(folder, given.get("data.splits"), cache)
-    except DataError as refusal:
-        if not given and "data.splits" in str(refusal) and (splits := load().splits):
-            with contextlib.suppress(DataError):
-                return find_images(folder, splits, cache)
-        raise InputError(str(refusal)) from None
+def _kept_whole(
+    args: argparse.Namespace, trained: "PretrainedModel"
+) -> tuple[list[Path], list[Path]]:
+    """The files and the folders of the weights and of their data set, which no output may touch."""
+    weights = cli.user_path(args.weights)
+    files, folders = paths.files_of_weights(weights), paths.saves_in(weights)
+    if trained.data_path:
+        data = cli.user_path(trained.data_path)
+        if not data.is_dir():
+            files.append(data)
+        elif data.is_absolute() or not Path.cwd().is_relative_to(data.resolve()):  # unlike "."
+            folders.append(data)
+    return files, folders
 
 
 def run_evaluate(args: argparse.Namespace) -> int:
     from input_pipeline.layouts.unused import in_words
     from resnet_jax.inference.choose import choose_images
-    from resnet_jax.inference.evaluate import evaluate
+    from resnet_jax.inference.evaluate import evaluate, outputs_of, thumbnail
+    from resnet_jax.inference.reading import find_labelled
 
     load = functools.cache(lambda: _load(args))
-    found = _find_images(args, load)
+    found, trained = find_labelled(args.data, cli.changes(args), load), load()
     for line in in_words(found.unused):
         log.info(f"Unused, {line}")
-    read = paths.files_of_weights(cli.user_path(args.weights))
-    cli.check_documents(args, read, read_only=[found.top], tables=("classes", "confused"))
-    trained = load()
+    files, folders = _kept_whole(args, trained)
+    files += [*found.sources, *filter(Path.is_file, [cli.user_path(args.data)])]
+    tables = ["metrics", "mistakes", *(["classes"] if found.task != "regression" else [])]
+    tables += ["confused", "confusion"] if found.task == "classes" else []
+    cli.check_documents(args, files, read_only=[found.top, *folders], tables=tables)
     try:
         split, what = choose_images(found, trained, args.split, by_number=args.by_number)
     except DataError as error:
         raise InputError(str(error)) from None
     with cli.progress("Scoring", len(split)) as advance:
-        record = evaluate(trained, split, what, args.at_once, advance, _recipe(args.config).loss)
-    for reason in record.unreadable:
+        split, outputs, unreadable = outputs_of(trained, split, args.at_once, advance)
+    for reason in unreadable:
         log.warning(reason)
-    cli.publish(evaluation_document(record, args.weights), args)
+    record = evaluate(trained, split, outputs, what, unreadable, _recipe(args.config).loss)
+    thumbnails = [thumbnail(split, m.example) for m in record.mistakes] if args.html else []
+    return publish_evaluation(record, args, thumbnails)
+
+
+def publish_evaluation(
+    record: "Evaluation", args: argparse.Namespace, thumbnails: Sequence[bytes] = ()
+) -> int:
+    from resnet_jax.inference.page import evaluation_document
+
+    cli.publish(evaluation_document(record, args.weights, thumbnails), args)
     if args.json:
-        print(cli.to_json(record))
+        print(cli.to_json(record.as_dict()))
     return int(bool(record.unreadable))
 
 
 def run_predict(args: argparse.Namespace) -> int:
     if _looks_like_weights(last := args.inputs[-1]) and not _looks_like_weights(args.weights):
         raise InputError(f"The weights come first: resnet-jax predict {last} IMAGE...")
-    if args.out:
-        raise InputError("--out is for a model of tables. For images, redirect --json.")
     from input_pipeline.loose import LooseFiles
-    from resnet_jax.inference.predict import Unreadable, predict
+    from resnet_jax.inference.predict import Outputs, lines, prediction
+    from resnet_jax.inference.predictor import Predictor
 
+    outputs = Outputs(args.out and cli.user_path(args.out), args.embeddings, args.heatmaps)
     try:
         files = LooseFiles.find(args.inputs)
     except DataError as error:
         raise InputError(str(error)) from None
     trained = _load(args)
+    files = LooseFiles(files.paths, trained.preprocessing.pixel_range)
+    read, folders = _kept_whole(args, trained)
+    read += [Path(args.config)] if args.config else []
+    folders += filter(Path.is_dir, map(Path, args.inputs))
+    outputs.check(Guard(args.overwrite, read, folders), trained, files)
+    predictor = Predictor(trained, embed=bool(args.embeddings), explain=bool(args.heatmaps))
     record: dict[str, list[Any]] = {"predictions": [], "unreadable": []}
-    for result in predict(trained, files, args.top, args.at_once):
-        if isinstance(result, Unreadable):
-            log.warning(result.error)
-            record["unreadable"].append(dataclasses.asdict(result))
-        elif args.json:
-            record["predictions"].append(dataclasses.asdict(result))
-        else:
-            guesses = (f"  {g.probability:6.1%}  {printable(g.name)}" for g in result.top)
-            cli.print_lines([printable(result.file), *guesses])
+    is_quiet = args.json or args.out
+    with (
+        outputs.writer(trained, files, predictor.embedding_size) as write,
+        cli.progress("Predicting", len(files))
+        if is_quiet
+        else contextlib.nullcontext(lambda: None) as advance,
+    ):
+        for index, answer in enumerate(predictor.answers(files, args.at_once)):
+            advance()
+            file = files.paths[index]
+            write(index, None if isinstance(answer, str) else answer)
+            if isinstance(answer, str):
+                log.warning(answer)
+                record["unreadable"].append({"file": file, "error": answer})
+            elif args.json:
+                record["predictions"].append(prediction(trained, file, answer, args.top))
+            elif not args.out:
+                cli.print_lines(lines(prediction(trained, file, answer, args.top)))
     if args.json:
         print(cli.to_json(record))
     return int(bool(record["unreadable"]))

@@ -1,106 +1,122 @@
 """`evaluate`: how well trained weights do on labelled images."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+import io
+import tempfile
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import scipy.special
+from PIL import Image
 
 from input_pipeline.index import Split
 from resnet_jax.errors import RunError
-from resnet_jax.inference.classifier import classify, log_probabilities
-from resnet_jax.weights.pretrained import Preprocessing, PretrainedModel
+from resnet_jax.inference.evaluation import Evaluation, Mistake, largest_errors, worst
+from resnet_jax.inference.intervals import intervals
+from resnet_jax.inference.predictor import Predictor, link
+from resnet_jax.storage import paths
+from resnet_jax.training import metrics
+from resnet_jax.weights.pretrained import PretrainedModel
 
-FORMAT_VERSION = 1
-CONFUSED_PAIRS = 50
+_THUMBNAIL = 320
 
-
-@dataclass(frozen=True)
-class ClassScore:
-    index: int
-    label: str
-    name: str
-    images: int
-    top1: float
+Loss = Callable[[Any, Any], Any]
 
 
-@dataclass(frozen=True)
-class Confusion:
-    true: str
-    predicted: str
-    images: int
-    share: float
-    """Of the true class's images."""
+def outputs_of(
+    trained: PretrainedModel, split: Split, batch_size: int | None, advance: Callable[[], None]
+) -> tuple[Split, np.ndarray, list[str]]:
+    """The images that can be read, their outputs, and why the others cannot.
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    images: int
-    top1: float
-    """A fraction, like `top5`."""
-    top5: float
-    loss: float
-    split: str
-    model_classes: int
-    """Every one of them competes, also those of which the data has no image."""
-    preprocessing: Preprocessing
-    classes: list[ClassScore]
-    """The weakest first."""
-    confused: list[Confusion]
-    unreadable: list[str]
-    format_version: int = FORMAT_VERSION
+    The outputs lie in a temporary file: those of ImageNet's training split take 5 GB.
+    """
+    unreadable: dict[int, str] = {}
+    try:
+        with tempfile.TemporaryFile() as file:
+            for number, answer in enumerate(Predictor(trained).answers(split, batch_size)):
+                advance()
+                if isinstance(answer, str):
+                    unreadable[number] = answer
+                else:
+                    file.write(answer.outputs.astype(np.float32).tobytes())
+            if len(unreadable) == len(split):
+                raise RunError(f"None of the {len(split):,} images can be read. {unreadable[0]}")
+            file.flush()
+            outputs = np.asarray(np.memmap(file, np.float32, "r")).reshape(-1, len(trained.classes))
+    except OSError as error:
+        raise paths.cannot_write(f"{tempfile.gettempdir()} (TMPDIR)", error) from None
+    if unreadable:
+        split = split.select(np.delete(np.arange(len(split)), list(unreadable)))
+    return split, outputs, list(unreadable.values())
 
 
 def evaluate(
     trained: PretrainedModel,
     split: Split,
+    outputs: np.ndarray,
     what: str,
-    batch_size: int | None,
-    advance: Callable[[], None],
-    loss_of: Callable[[Any, Any], Any] | None = None,
+    unreadable: Sequence[str] = (),
+    own_loss: Loss | None = None,
 ) -> Evaluation:
-    """The loss is the cross-entropy, unless `loss_of` is a recipe's own."""
-    own_loss = loss_of and jax.jit(loss_of)
-    pairs: Counter[tuple[int, int]] = Counter()
-    unreadable, loss, top5 = [], 0.0, 0
-    answers = classify(trained, split, batch_size)
-    for label, answer in zip(split.labels.tolist(), answers, strict=True):
-        advance()
-        if isinstance(answer, str):
-            unreadable.append(answer)
-            continue
-        likeliest = np.argsort(-answer, kind="stable")[:5].tolist()
-        pairs[label, likeliest[0]] += 1
-        top5 += label in likeliest
-        if own_loss:
-            loss += float(
-                own_loss(answer[None], np.eye(1, len(answer), label, dtype=np.float32))[0]
-            )
-        else:
-            loss -= float(log_probabilities(trained, answer)[label])
-    if not (images := pairs.total()):
-        raise RunError(f"None of the {len(split):,} images can be read. {unreadable[0]}")
-
-    sizes: Counter[int] = Counter()
-    for (label, _), count in pairs.items():
-        sizes[label] += count
-    names = trained.class_names
-    classes = [
-        ClassScore(label, trained.classes[label], names[label], size, pairs[label, label] / size)
-        for label, size in sorted(sizes.items())
-    ]
-    wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
+    """A model of several labels that is given one class an image is scored by its likeliest."""
+    true, names, files, loss = split.labels, trained.class_names, split.records.names, None
+    task = "classes" if true.ndim == 1 else trained.task
+    if task == "classes":
+        scored = metrics.score_classes(true, outputs, link(trained))
+    else:
+        scored = metrics.score(task, true, outputs)
+    if task == "regression":
+        mistakes = largest_errors(true, outputs, names, files)
+    else:
+        losses, predicted = _losses(trained, true, outputs, own_loss), scored.predicted
+        loss, mistakes = float(losses.mean()), []
+        for n in worst(losses, (true != predicted).reshape(len(true), -1).any(axis=1)):
+            size = link(trained)(outputs[n]).max() if task == "classes" else losses[n]
+            words = (_in_words(x[n], names) for x in (true, predicted))
+            mistakes.append(Mistake(n, files[n], next(words), next(words), float(size)))
     return Evaluation(
-        images,
-        sum(pairs[label, label] for label in sizes) / images,
-        top5 / images,
-        loss / images,
+        task,
+        trained.classes,
+        names,
+        true,
+        scored,
+        intervals(task, true, outputs, scored, split.groups),
+        mistakes,
         what,
-        len(trained.classes),
-        trained.preprocessing,
-        sorted(classes, key=lambda score: score.top1),
-        [Confusion(names[a], names[b], n, n / sizes[a]) for (a, b), n in wrong[:CONFUSED_PAIRS]],
-        unreadable,
+        loss,
+        unreadable=unreadable,
+        conditions={"preprocessing": trained.preprocessing},
     )
+
+
+def thumbnail(split: Split, index: int) -> bytes:
+    """The whole image, as a JPEG."""
+    picture, file = Image.fromarray(split.load(index)[1]), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+def _in_words(label: np.ndarray, names: Sequence[str]) -> str:
+    return "; ".join(names[n] for n in np.flatnonzero(label)) if label.ndim else names[int(label)]
+
+
+def _losses(
+    trained: PretrainedModel, true: np.ndarray, outputs: np.ndarray, own_loss: Loss | None
+) -> np.ndarray:
+    """Each image's cross-entropy, or a recipe's own loss."""
+    losses, own = np.empty(len(true)), own_loss and jax.jit(own_loss)
+    for rows in metrics.row_blocks(outputs):
+        logits, targets = outputs[rows].astype(np.float64), true[rows]
+        if true.ndim == 1:
+            targets = targets[:, None] == np.arange(outputs.shape[1])
+        if own:
+            losses[rows] = own(outputs[rows], targets.astype(np.float32))
+        elif true.ndim == 2:
+            losses[rows] = (np.logaddexp(0, logits) - targets * logits).mean(axis=1)
+        elif trained.task == "multilabel":
+            losses[rows] = np.logaddexp(0, -logits[targets])
+        else:
+            losses[rows] = scipy.special.logsumexp(logits, axis=1) - logits[targets]
+    return losses

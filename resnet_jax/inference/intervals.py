@@ -92,6 +92,7 @@ def _statistic(
     def statistic(weights: np.ndarray) -> dict[str, float]:
         hits, positives, answers = (stacked @ weights).reshape(3, width)
         figures = metrics.from_counts(task, hits, positives, answers, weights.sum())[0]
+        del figures["macro_precision"], figures["macro_recall"]
         figures["top1"] = float(np.average(right, weights=weights))
         return figures | ({"auc": auc(weights)} if auc else {})
 

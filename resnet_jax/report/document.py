@@ -64,7 +64,9 @@ class Figure:
     linear_x: bool = False
     """Even if it is `logarithmic`."""
     square: bool = False
-    """For axes in like units, as of a ROC curve."""
+    """For axes in like units."""
+    fractions: bool = False
+    """Both axes run from 0 to 1."""
 
 
 @dataclass(frozen=True)

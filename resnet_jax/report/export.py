@@ -61,6 +61,8 @@ def _draw(figure: Figure) -> matplotlib.figure.Figure:
     if figure.rows:
         axes.set_yticks(range(len(figure.rows)), map(printable, figure.rows))
         axes.set_ylim(len(figure.rows) - 0.4, -0.6)
+    if figure.fractions:
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     if figure.logarithmic:
         axes.set(xscale="linear" if figure.linear_x else "log", yscale="log")
         for axis in (axes.xaxis, axes.yaxis):

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
@@ -75,9 +76,17 @@ class Guard:
 
 def write(path: Path, data: bytes) -> None:
     """A file that `Guard.check` has passed, whole or not at all."""
+    with writing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """As `write`, for a file that is too large to hold."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        paths.write_bytes(path, data)
+        with paths.replacing(path) as file:
+            yield file
     except OSError as error:
         raise paths.cannot_write(path, error) from None
 

@@ -1,12 +1,14 @@
 """Where runs and caches go, and how files are written there."""
 
+import contextlib
 import errno
 import itertools
 import logging
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, RunError
@@ -108,14 +110,21 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """Replace `path` in one step, so that no reader sees part of it; if `durable`, no crash."""
+    """If `durable`, a crash leaves no part of it either."""
+    with replacing(path) as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Replace `path` in one step, so that no reader sees part of it."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -24,7 +24,9 @@ def run_for(command: str | None, args: argparse.Namespace) -> Run | None:
     if not models.is_table_model(cli.user_path(args.weights)):
         return None
     if command == "evaluate":
-        raise InputError(f"{args.weights} is a model of tables. Give a table to predict instead.")
+        from resnet_jax.tabular.evaluate import run_evaluate
+
+        return run_evaluate
     return predict.run_predict if command == "predict" else predict.run_export
 
 

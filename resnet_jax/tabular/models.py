@@ -8,24 +8,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from input_pipeline.errors import DataError
+from resnet_jax.config import Config, DataConfig
 from resnet_jax.errors import InputError, refuse_newer
 from resnet_jax.storage import paths
 from resnet_jax.sweep import records
 from resnet_jax.sweep.results import SweepResult, read_whole_results
 from resnet_jax.tabular.tables import read_inputs
 from resnet_jax.text import printable
+from resnet_jax.training.selection import choose_rows
 
 FORMAT, FORMAT_VERSION = "resnet-jax table model", 1
 
 _USELESS = 2  # times the loss of always answering with the mean
-_BLOCK_ROWS = 8192
+BLOCK_ROWS = 8192
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Training:
+    """Lets `evaluate` know a model's own table, and the rows that validated it."""
+
+    fingerprint: str
+    holdout: float
+    folds: int
+    fold: int | None
+
+    def held_out(self, rows: int) -> np.ndarray:
+        config = Config(data=DataConfig(folds=self.folds, fold=self.fold))
+        return choose_rows(config, rows, self.holdout)[1]
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,7 @@ class TableModel:
     """`mean` and `deviation` of each column, and `layer<n>/kernel` and `layer<n>/bias`."""
     member: int
     epoch: int
+    training: Training | None = None
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         """`[rows, inputs]` to `[rows]`, both in the table's own units."""
@@ -81,6 +99,7 @@ def export_member(
     )
     facts = {"format": FORMAT, "format_version": FORMAT_VERSION, "member": model.member}
     facts |= {"epoch": model.epoch, "columns": json.dumps(model.columns)}
+    facts["training"] = records.encode(model.training)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         data = save(model.arrays, {key: str(fact) for key, fact in facts.items()})
@@ -91,16 +110,15 @@ def export_member(
 
 
 def predict_table(weights: Path, table: Path, member: int | None = None) -> Predictions:
-    """With one member, or else the ensemble of those with the best-ranked settings."""
-    models = _load(weights, member)
+    models = load_models(weights, member)
     *names, target = models[0].columns
     try:
         inputs = read_inputs(table, names)
     except DataError as error:
         raise InputError(str(error)) from None
     means, deviations = [], []
-    for start in range(0, len(inputs.values), _BLOCK_ROWS):
-        each = np.stack([model.predict(inputs.values[start:][:_BLOCK_ROWS]) for model in models])
+    for start in range(0, len(inputs.values), BLOCK_ROWS):
+        each = np.stack([model.predict(inputs.values[start:][:BLOCK_ROWS]) for model in models])
         means.append(each.mean(axis=0))
         deviations += [each.std(axis=0, ddof=1)] if len(models) > 1 else []
     spread = np.concatenate(deviations) if deviations else None
@@ -108,7 +126,8 @@ def predict_table(weights: Path, table: Path, member: int | None = None) -> Pred
     return Predictions(target, members, np.concatenate(means), spread, inputs.identifiers)
 
 
-def _load(weights: Path, member: int | None) -> list[TableModel]:
+def load_models(weights: Path, member: int | None, *, latest: bool = False) -> list[TableModel]:
+    """One member, or else the ensemble of those with the best-ranked settings."""
     if not weights.is_dir():
         if member is not None:
             raise InputError(f"{weights} holds one model. --member is for a sweep's folder.")
@@ -122,7 +141,7 @@ def _load(weights: Path, member: int | None) -> list[TableModel]:
                 f"The members predict {' and '.join(targets)}. Choose one with --member."
             )
         numbers = _best_ranked(result)
-    models = _from_folder(weights, numbers, latest=False)
+    models = _from_folder(weights, numbers, latest=latest)
 
     def learned(model: TableModel) -> bool:
         variance = float(model.arrays["deviation"][-1]) ** 2
@@ -166,6 +185,10 @@ def _from_folder(workdir: Path, numbers: list[int], *, latest: bool) -> list[Tab
             {name: rows[saved[number].row] for name, rows in stacked(saved[number].folder).items()},
             number,
             saved[number].score.epochs if latest else saved[number].score.best_epoch,
+            Training(
+                plan.members[number].data,
+                *(plan.settings(number)[f"data.{key}"] for key in ("holdout", "folds", "fold")),
+            ),
         )
         for number in numbers
     ]
@@ -179,7 +202,10 @@ def _from_file(path: Path) -> TableModel:
             refuse_newer(path, int(facts["format_version"]), FORMAT_VERSION)
             arrays = {name: file.get_tensor(name) for name in names}
         columns = tuple(map(str, json.loads(facts["columns"])))
-        model = TableModel(columns, arrays, int(facts["member"]), int(facts["epoch"]))
+        training = (
+            msgspec.json.decode(facts["training"], type=Training) if "training" in facts else None
+        )
+        model = TableModel(columns, arrays, int(facts["member"]), int(facts["epoch"]), training)
         model.predict(np.zeros((1, len(columns) - 1)))  # raises if the arrays do not fit together
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, IndexError) as error:
         raise InputError(f"{path} is not a table model that export wrote: {error}.") from None

@@ -33,6 +33,10 @@ def run_export(args: argparse.Namespace) -> int:
 def run_predict(args: argparse.Namespace) -> int:
     if args.latest:
         raise InputError("A table is predicted with the best weights. Export with --latest.")
+    if args.embeddings or args.heatmaps:
+        raise InputError(
+            "--embeddings and --heatmaps are for images, but this is a model of tables."
+        )
     if len(args.inputs) > 1:
         raise InputError(f"A model of tables takes one table, not {len(args.inputs)} files.")
     table, out = Path(args.inputs[0]).expanduser(), args.out and Path(args.out).expanduser()

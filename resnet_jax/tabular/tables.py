@@ -50,6 +50,8 @@ class NumericTable:
     """The file's rows that were left out, since they sum up others."""
     whole: bool = False
     """Whether neither was looked for."""
+    rows: Sequence[int] = ()
+    """The number of each, as `predict` counts them."""
 
     def fingerprint(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.values).data).hexdigest()[:16]
@@ -108,6 +110,9 @@ def read_table(
         tuple(map(file.shown, identifiers)),
         tuple(lines[row] for row in totals.rows),
         whole,
+        np.delete(
+            np.sort([*lines, *file.empty_lines]).searchsorted(lines) + 1, totals.rows
+        ).tolist(),
     )
 
 

@@ -87,6 +87,8 @@ def _from_run(workdir: Path, latest: bool, build: Build | None) -> PretrainedMod
         task=record.task,
         seen=record.seen,
         splits=config.data.splits,
+        columns=(config.data.target, config.data.group),
+        data_path=config.data.path,
         build=build,
     )
     return trained.in_units(record.target_scale) if record.target_scale else trained

@@ -57,6 +57,8 @@ def write_weights(trained: PretrainedModel, path: Path) -> None:
         "task": trained.task,
         "seen": trained.seen,
     }
+    if any(trained.columns):
+        described["columns"] = trained.columns
     if trained.target_scale:
         described["target_scale"] = trained.target_scale
     metadata = {"format": "pt", "producer": PRODUCER, "format_version": str(FORMAT_VERSION)}
@@ -164,6 +166,9 @@ def _ours(
         holdout,
         task,
         seen,
+        columns=field("columns", tuple[str | None, str | None])
+        if "columns" in metadata
+        else (None, None),
         build=build,
         target_scale=scale,
     )

@@ -121,6 +121,9 @@ class PretrainedModel:
     seen: Seen | None = None
     splits: str | None = None
     """The run's `data.splits`."""
+    columns: tuple[str | None, str | None] = (None, None)
+    """Its `data.target` and `data.group`."""
+    data_path: str | None = None
     build: Build | None = None
     """The recipe's, for a network of the user's own."""
     target_scale: TargetScale | None = None

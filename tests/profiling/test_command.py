@@ -86,7 +86,7 @@ def test_a_full_disk_is_named_with_what_to_do(cli, files, monkeypatch, flag, nam
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("resnet_jax.storage.paths.write_bytes", full)
+    monkeypatch.setattr("resnet_jax.storage.paths.replacing", full)
     status, _, said = cli("analyze", files[1], flag, name)
     said = " ".join(said.split())
     assert (status, name in said and ": No space left" in said, "Make room" in said) == (

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ import resnet_jax
 from resnet_jax.config import override
 from resnet_jax.profiling.timeline import TimelineBuilder
 from resnet_jax.profiling.timeline_figure import MOST_SPANS, timeline_figure
+from resnet_jax.weights.file import write_weights
+from tests.datasets import encode, pixels, write
 from tests.profiling.traces import steps, write_trace
 
 HOSTILE = "=1+$x^$<b>_<img src=x onerror=document.title=1><!--<script>"
@@ -36,7 +39,7 @@ def browse():
             browser.get(path.as_uri())
             browser.find_element("css selector", "body.drawn")
             assert browser.get_log("browser") == []  # where a blocked request would show too
-            assert browser.execute_script("return document.querySelectorAll('img, b').length") == 0
+            assert texts(browser, "img:not(figure > [src^='data:image/jpeg']), b") == []
             return browser
 
         yield browse
@@ -82,6 +85,23 @@ def test_runs_side_by_side(cli, finished, copy, tmp_path, browse):
     assert HOSTILE in ElementTree.parse(tmp_path / "paper/rate.svg").getroot().itertext()
     with (tmp_path / "paper/epochs.csv").open() as file:
         assert [row["run"] for row in csv.DictReader(file)] == ["run"] * 3 + [f"'{HOSTILE}"] * 4
+
+
+def test_an_evaluation_shows_its_mistakes_and_keeps_names_as_text(cli, narrow, tmp_path, browse):
+    names = (HOSTILE, "b", "c")
+    write_weights(dataclasses.replace(narrow, classes=names, class_names=names), tmp_path / "w")
+    for name in names:  # one image, so two of them are wrong
+        write(tmp_path / "data" / name / f'"{HOSTILE}.png', encode(pixels(0)))
+    assert cli("evaluate", "w", "--data", "data", "--html", "a.html", "--export", "paper")[0] == 0
+    page = browse(tmp_path / "a.html")
+    assert texts(page, "#matrix-confusion [scope=col]") == list(names)
+    assert sum(map(int, texts(page, "#matrix-confusion td[style]"))) == 3
+    assert texts(page, "#figure-roc .legendtext")[0] == f"{HOSTILE[:19]}…, AUC 0.500"
+    assert [text.partition("/")[2] for text in texts(page, "figcaption :first-child")] == [
+        f'"{HOSTILE}.png'
+    ] * 2
+    assert page.execute_script("return [...document.images].map(i => i.naturalWidth)") == [16, 16]
+    assert f"\n'{HOSTILE}," in (tmp_path / "paper/confusion.csv").read_text()
 
 
 def test_a_damaged_checkpoint_or_log_is_named(cli, copy, tmp_path):

@@ -203,7 +203,30 @@ def test_the_export_and_predict_commands(swept, tmp_path, cli):
     assert "not replaced" in cli("predict", weights, table, "--out", table)[2]
     assert "must end in .safetensors" in cli("export", swept.workdir, table)[2]
     assert "Cannot write" in cli("export", swept.workdir, table / weights.name)[2]
-    assert "a model of tables" in cli("evaluate", weights, "--data", tmp_path)[2]
+
+
+def test_evaluate_scores_the_rows_that_a_model_has_not_seen(swept, base, tmp_path, cli):
+    def evaluate(weights, table, *more):
+        return json.loads(cli("evaluate", weights, "--data", table, "--json", *more)[1])
+
+    own, new = base.data.path, write_table(tmp_path / "new.csv", 40, seed=1)
+    cli("export", swept.workdir, "fold.safetensors", "--member", 5)
+    for found in (evaluate(swept.workdir, own, "--member", 5), evaluate("fold.safetensors", own)):
+        assert (found["rows"], found["rmse"] ** 2) == (
+            50,
+            pytest.approx(swept.members[5].val_loss, rel=1e-3),
+        )
+    assert evaluate("fold.safetensors", own, "--split", "train")["rows"] == 100
+    assert "no test split" in evaluate("fold.safetensors", new, "--split", "test")["error"]
+
+    true = np.loadtxt(new, delimiter=",", skiprows=1)[:, 1]
+    errors = predict_table(Path(swept.workdir), new).values - true
+    new.write_text(new.read_text().replace("price,size\n", "sold,size\n,,\n"))
+    found = evaluate(swept.workdir, new, "--target", "sold", "--html", "page.html")
+    assert [found["mae"], found["r2"]] == pytest.approx(
+        [abs(errors).mean(), 1 - (errors**2).mean() / true.var()]
+    )
+    assert found["mistakes"][0]["row"] == abs(errors).argmax() + 2
 
 
 def test_predictions_carry_the_identifier_row_for_row(swept, tmp_path, cli):

@@ -133,8 +133,8 @@ def test_outputs_are_read_as_their_problem_type_says(cli, tmp_path):
     found = probabilities(cli, constant_model(tmp_path, np.log([1, 3]), config), "a.png")
     assert found == pytest.approx({"0": 0.5, "1": 0.75})
     constant_model(tmp_path, [7], config | {"problem_type": "regression"})
-    status, _, said = cli("predict", tmp_path, "a.png")
-    assert (status, "trained for regression" in said) == (2, True)
+    (found,) = json.loads(cli("predict", tmp_path, "a.png", "--json")[1])["predictions"]
+    assert list(found["values"].values()) == [7]
 
 
 def test_an_image_processor_that_is_not_known_is_named(tmp_path):

@@ -44,6 +44,7 @@ function draw(figure) {
     type: isLog(side) ? "log" : "linear",
     automargin: true,
     zeroline: false,
+    range: figure.fractions ? [-0.02, 1.02] : undefined,
     exponentformat: "none",
     minorloglabels: "complete",
     dtick: isLog(side) && decades(side) >= 1 && decades(side) <= 4 ? "D2" : undefined,
