@@ -7,6 +7,7 @@ from collections.abc import Callable
 from input_pipeline.errors import DataError
 from input_pipeline.layouts import find_images
 from input_pipeline.layouts.classes import Found, LabelColumns
+from resnet_jax.config import Config, DataConfig, override
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
 from resnet_jax.training.data import data_folder
@@ -23,11 +24,12 @@ def find_labelled(data: str, given: dict[str, str], load: Callable[[], Pretraine
         if not os.path.exists(os.path.expanduser(folder)):  # said before any download
             return find_images(folder)
         trained = load()
-        target, group = trained.columns
-        task = "classes" if trained.task == "binary" else trained.task
-        columns = LabelColumns(
-            given.get("data.target", target), task, given.get("data.group", group), trained.classes
+        own = Config(data=DataConfig(target=trained.columns[0], group=trained.columns[1]))
+        said, task = (
+            override(own, given).data,
+            "classes" if trained.task == "binary" else trained.task,
         )
+        columns = LabelColumns(said.target, task, said.group, trained.classes)
         try:
             return find_images(folder, given.get("data.splits"), cache, columns)
         except DataError as refusal:
