@@ -82,6 +82,11 @@ def _decode_plain_jpeg(data: bytes) -> tuple[np.ndarray, bytes] | None:
         return None
 
 
+def jpeg_orientation(data: bytes) -> int:
+    """EXIF's number for it. 1 is upright."""
+    return _orientation(_jpeg_exif(data))
+
+
 def _jpeg_exif(data: bytes) -> bytes:
     at = 2
     while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] != b"\xda":  # up to the pixels

@@ -1,6 +1,7 @@
 """A split's images at the network's size: decoded once if they fit, and skipped if allowed."""
 
 import contextlib
+import functools
 import math
 import os
 import struct
@@ -10,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from input_pipeline import transforms
+from input_pipeline.decode import decode_image
 from input_pipeline.errors import DataError, UnreadableImageError
 from input_pipeline.index import Source, Split
+from input_pipeline.partial_jpeg import decode_box
+from input_pipeline.resizing import resize
 from input_pipeline.workers import Workers
 
 MAX_SKIPPED_IN_A_ROW = 100
@@ -26,19 +30,21 @@ class ImageCache(NamedTuple):
     descriptor: int
     room_bytes: float
 
-    def load(self, index: int, source: Source) -> np.ndarray:
+    def crop(self, index: int, source: Source, choose: transforms.ChooseBox) -> np.ndarray:
         place, header = index << 28, struct.Struct("II")  # no image has 256 MiB of pixels
         stored = os.pread(self.descriptor, header.size, place)
         height, width = header.unpack(stored.ljust(header.size, b"\0"))
         if height and width:
-            pixels = os.pread(self.descriptor, 3 * height * width, place + header.size)
-            return np.frombuffer(pixels, np.uint8).reshape(height, width, 3)
+            box, row = choose(height, width), 3 * width
+            rows = os.pread(self.descriptor, box.height * row, place + header.size + box.top * row)
+            pixels = np.frombuffer(rows, np.uint8).reshape(box.height, width, 3)
+            return pixels[:, box.left : box.left + box.width]
         image = source.load()[1]
         if 512 * os.fstat(self.descriptor).st_blocks + image.nbytes <= self.room_bytes:
             with contextlib.suppress(OSError):  # ulimit -f applies to memory too
                 if os.pwrite(self.descriptor, image.tobytes(), place + header.size) == image.nbytes:
                     os.pwrite(self.descriptor, header.pack(*image.shape[:2]), place)
-        return image
+        return transforms.cropped(image, choose)
 
 
 def decoded_bytes(split: Split) -> int:
@@ -147,9 +153,15 @@ def _resized_crop(
     flip: bool,
     cache: ImageCache | None,
 ) -> None:
-    image = cache.load(index, source) if cache else source.load()[1]
-    box = transforms.random_resized_box(image.shape[0], image.shape[1], draws)
-    image = transforms.resized_crop(image, box, len(out))
+    choose = functools.partial(transforms.random_resized_box, draws=draws)
+    if cache:
+        crop = cache.crop(index, source, choose)
+    else:
+        with source.named_in_errors():
+            data = source.read(*source.arguments)
+            if (crop := decode_box(data, choose)) is None:
+                crop = transforms.cropped(decode_image(data, source.pixel_range), choose)
+    image = resize(crop, len(out), len(out))
     if flip:
         transforms.mirror(image, out)
     else:

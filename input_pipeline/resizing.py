@@ -19,11 +19,9 @@ def resize(image: np.ndarray, height: int, width: int, region: Region | None = N
     cykooz-resizer is within one level of Pillow at a third of its cost. OpenCV is faster still, but
     has no such filter: its `INTER_LINEAR` aliases, and its `INTER_AREA` is up to 90 levels away.
     """
-    # `tobytes` of a crop goes pixel by pixel with the GIL held; the copy goes by rows without it.
-    image = np.ascontiguousarray(image)
     if simd is None:
         return _with_pillow(image, height, width, region)
-    source = simd.ImageData(image.shape[1], image.shape[0], simd.PixelType.U8x3, image.tobytes())
+    source = simd.ImageData(image.shape[1], image.shape[0], simd.PixelType.U8x3, _bytes(image))
     target = simd.ImageData(width, height, simd.PixelType.U8x3)
     options = _tools.whole
     if region:
@@ -32,8 +30,14 @@ def resize(image: np.ndarray, height: int, width: int, region: Region | None = N
     return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)
 
 
+def _bytes(image: np.ndarray) -> bytes:
+    """In one copy, by rows. `tobytes` of a crop would go pixel by pixel."""
+    rows = image.reshape(len(image), -1)
+    return (rows.view(f"V{rows.shape[1]}") if rows.strides[1] == 1 else rows).tobytes()
+
+
 def _with_pillow(image: np.ndarray, height: int, width: int, region: Region | None) -> np.ndarray:
-    picture = Image.fromarray(image)
+    picture = Image.fromarray(np.ascontiguousarray(image))
     left, top, across, down = region or (0, 0, *picture.size)
     box = (left, top, min(left + across, picture.width), min(top + down, picture.height))
     return np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR, box))

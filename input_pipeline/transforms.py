@@ -1,7 +1,7 @@
 """Which part of an image the network sees, and at what size. Workers run this: import little."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,10 @@ class Box(NamedTuple):
     height: int
 
 
+ChooseBox = Callable[[int, int], Box]
+"""From an image's height and width."""
+
+
 def random_resized_box(height: int, width: int, draws: Sequence[float]) -> Box:
     """Inception's crop, with the distribution of torchvision's `RandomResizedCrop`."""
     across, down, *attempts = draws
@@ -38,10 +42,9 @@ def random_resized_box(height: int, width: int, draws: Sequence[float]) -> Box:
     return Box((width - w) // 2, (height - h) // 2, w, h)
 
 
-def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
-    return resize(
-        image[box.top : box.top + box.height, box.left : box.left + box.width], size, size
-    )
+def cropped(image: np.ndarray, choose: ChooseBox) -> np.ndarray:
+    box = choose(*image.shape[:2])
+    return image[box.top : box.top + box.height, box.left : box.left + box.width]
 
 
 def centre_crop(image: np.ndarray, size: int, short_side: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 
 from input_pipeline import decode_image, transforms
 from input_pipeline.errors import UnreadableImageError
+from input_pipeline.resizing import resize
 from tests.datasets import encode, pixels
 
 COLOUR = (200, 30, 90)
@@ -116,7 +117,7 @@ def test_crops_have_torchvisions_pixels(torch, monkeypatch, seed, on_arm):
     box = transforms.random_resized_box(*image.shape[:2], [rng.random() for _ in range(22)])
     expected = functional.resized_crop(source, box.top, box.left, box.height, box.width, [size] * 2)
     np.testing.assert_allclose(
-        transforms.resized_crop(image, box, size).astype(int), expected, atol=2
+        resize(transforms.cropped(image, lambda *_: box), size, size).astype(int), expected, atol=2
     )
     expected = functional.center_crop(functional.resize(source, side), size)
     np.testing.assert_allclose(
