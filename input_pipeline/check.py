@@ -40,7 +40,8 @@ def find_problems(
                 problems.append(Problem("no-contrast", flat))
             other, at = first_seen.setdefault(digest, (split, index))
             if other is not split or at != index:
-                kind = "duplicate" if other.labels[at] == split.labels[index] else "two-labels"
+                agree = np.array_equal(other.labels[at], split.labels[index])
+                kind = "duplicate" if agree else "two-labels"
                 message = f"{split.path(index)} is also {other.path(at)}."
                 problems.append(Problem(kind if other is split else "in-both-splits", message))
     return problems

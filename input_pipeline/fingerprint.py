@@ -64,8 +64,9 @@ def fingerprint(split: Split) -> dict[str, str]:
 def index_fingerprint(split: Split) -> dict[str, str]:
     """The part that opens no file."""
     names = "\n".join(name.rpartition("/")[2] for name in split.records.names)
+    labels = split.labels.astype("<i4" if split.labels.ndim == 1 else "<f4")
     return {
-        "labels": _digest(split.labels.astype("<i4").tobytes()),
+        "labels": _digest(labels.tobytes()),
         "file names": _digest(names.encode(errors="backslashreplace")),
     }
 

@@ -155,6 +155,16 @@ class Unused:
     reason: str
 
 
+class LabelColumns(NamedTuple):
+    """What the user has said of a label table: `data.target`, `data.task` and `data.group`."""
+
+    target: str | None = None
+    task: str = "auto"
+    group: str | None = None
+    outputs: Sequence[str] = ()
+    """Those of the model that is to be scored, with its `task`. The table is read to fit them."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     layout: str
@@ -167,11 +177,17 @@ class Dataset:
     """Training never looks at it."""
     held_out: bool = False
     """Whether `val` was taken out of the training images."""
+    holdout: float | None = None
+    """The share that was asked for then, also if that was before packing."""
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
     """What the user should know about how the set was read."""
     unused: tuple[Unused, ...] = ()
     task: LabelKind = "classes"
+    columns: LabelColumns = LabelColumns()
+    """How a label table was read."""
+    joins_identical: bool = True
+    """Whether the splits that we make keep identical images together. Older runs' do not."""
 
     @property
     def splits(self) -> dict[str, Split]:

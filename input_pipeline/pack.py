@@ -69,7 +69,7 @@ def pack(
             "names": list(split.records.names),
             "labels": split.labels.tolist(),
             "digests": list(split.digests or digests),
-        }
+        } | ({} if split.groups is None else {"groups": split.groups.tolist()})
 
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)
@@ -79,6 +79,9 @@ def pack(
             "format_version": FORMAT_VERSION,
             "short_side": short_side,
             "pixel_range": dataset.pixel_range,
+            "holdout": dataset.holdout,
+            "task": dataset.task,
+            "columns": {"target": dataset.columns.target, "group": dataset.columns.group},
         }
         text = json.dumps({**manifest, "classes": dataset.classes, "splits": splits})
         (partial / MANIFEST).write_text(text)

@@ -6,7 +6,8 @@ import itertools
 import re
 import statistics
 import unicodedata
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class TextTable:
     separator: str
     """A space stands for any run of spaces and tabs."""
     header: list[str] = field(default_factory=list)
+    header_line: int = 0
     rows: list[list[str]] = field(default_factory=list)
     """Those that hold anything, with no space around a cell."""
     lines: list[int] = field(default_factory=list)
@@ -41,18 +43,21 @@ def read_rows(path: Path, is_known: _IsKnown = lambda cell: False) -> TextTable:
     return _split(path, read_text(path), is_known)
 
 
-def read_text_table(path: Path, *names: str) -> TextTable:
+def read_text_table(path: Path, *names: str, likely: Collection[str] = ()) -> TextTable:
     """The header, and the rows below it, each as wide. Any of `names` helps to find the header."""
-    keys, text = set(map(name_key, names)), read_text(path)
+    text = read_text(path)
+    return take_header(path, _split(path, text, _one_of(names)), names, likely, text)
 
-    def is_name(cell: str) -> bool:
-        return name_key(cell) in keys
 
-    table = _split(path, text, is_name)
+def take_header(
+    path: Path, table: TextTable, names: Collection[str], likely: Collection[str], text: str = ""
+) -> TextTable:
+    """Parts the header from the rows, and drops the title above it."""
     if not table.rows:
         raise DataError(f"{path} is empty.")
-    at = _header_row(path, table.rows[:_SAMPLE_ROWS], is_name)
+    at = _header_row(path, table.rows[:_SAMPLE_ROWS], _one_of(names), _one_of(likely))
     table.header, top, bottom = table.rows[at], table.lines[at], table.lines[-1]
+    table.header_line = top
     del table.rows[: at + 1], table.lines[: at + 1]
     if table.separator == " " and table.header[0] == "#" and _widths(table) == {-1}:
         del table.header[0]  # NumPy writes the header as a comment
@@ -66,6 +71,11 @@ def read_text_table(path: Path, *names: str) -> TextTable:
 def name_key(name: str) -> str:
     """The same for all spellings of a column's name, with or without NumPy's comment sign."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removeprefix("# ")
+
+
+def _one_of(names: Collection[str]) -> _IsKnown:
+    keys = set(map(name_key, names))
+    return lambda cell: name_key(cell) in keys
 
 
 def _split(path: Path, text: str, is_known: _IsKnown) -> TextTable:
@@ -127,7 +137,7 @@ def _holds_rows(row: list[str], separator: str, is_known: _IsKnown) -> bool:
     )
 
 
-def _header_row(path: Path, rows: list[list[str]], is_name: _IsKnown) -> int:
+def _header_row(path: Path, rows: list[list[str]], is_name: _IsKnown, is_likely: _IsKnown) -> int:
     """The first row that is as wide as the data, and if possible has a name. Titles are not."""
     filled = [list(filter(None, row)) for row in rows]
     width = statistics.median_high(map(len, filled[len(filled) // 2 :]))
@@ -137,6 +147,10 @@ def _header_row(path: Path, rows: list[list[str]], is_name: _IsKnown) -> int:
     )
     for n in widest_first:
         if any(map(is_name, filled[n])):
+            return n
+    cells = Counter(cell for row in filled for cell in row)  # a class recurs, a heading does not
+    for n in wide:
+        if any(cells[cell] == 1 and is_likely(cell) for cell in filled[n]):
             return n
     if all(map(NUMBER.fullmatch, filled[wide[0]])):
         if wide[0] and len(filled[wide[0] - 1]) == width - 1 > 1:

@@ -31,8 +31,8 @@ from resnet_jax.storage import outputs, own_reports
 from resnet_jax.text import did_you_mean, printable
 
 _FLAGS = {
-    "--data": ("data.path", "DIR", "the data set's folder"),
-    "--target": ("data.target", "COLUMN", "the column of a table to predict"),
+    "--data": ("data.path", "DIR", "the data set's folder, or a table of labels"),
+    "--target": ("data.target", "COLUMN[,COLUMN...]", "what to predict, of a table's columns"),
     "--workdir": ("workdir", "DIR", "the run's folder (default: checkpoints/<recipe>)"),
     "--batch-size": ("batch_size", "N", "images a step, over all devices"),
     "--epochs": ("epochs", "N", "passes over the training set"),
@@ -120,11 +120,15 @@ def add_config_arguments(
     parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=recipes)
     for flag, (key, metavar, text) in _FLAGS.items():
         if tables and flag == "--data":
-            metavar, text = "DIR_OR_TABLE", f"{text}, or a CSV, TSV, parquet or .npz file"
-        if tables or flag != "--target":
-            parser.add_argument(flag, dest=key, metavar=metavar, help=helps.get(flag[2:], text))
+            metavar, text = "DIR_OR_TABLE", f"{text} or of numbers"
+        parser.add_argument(flag, dest=key, metavar=metavar, help=helps.get(flag[2:], text))
     add_set_argument(parser)
     parser.set_defaults(tables=tables, loaded_config=None)
+
+
+def add_target_argument(parser: argparse.ArgumentParser) -> None:
+    key, metavar, text = _FLAGS["--target"]
+    parser.add_argument("--target", dest=key, metavar=metavar, help=text)
 
 
 def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,5 @@
 """From what a reader found to a `Dataset`: the one class order, and the held-out share."""
 
-import hashlib
 import os
 import re
 from collections import Counter
@@ -13,20 +12,20 @@ import numpy as np
 
 from input_pipeline.depth import PixelRange
 from input_pipeline.errors import DataError, NotADatasetError
-from input_pipeline.index import Dataset, Files, LabelKind, Problem, Records, Split, Unused
+from input_pipeline.index import (
+    Dataset,
+    Files,
+    LabelColumns,
+    LabelKind,
+    Problem,
+    Records,
+    Split,
+    Unused,
+)
 from input_pipeline.layouts.splits import ALL, nfc
+from input_pipeline.partition import held_out
 
 NO_LABELS = "images without labels"
-
-
-class LabelColumns(NamedTuple):
-    """What the user has said of a label table: `data.target`, `data.task` and `data.group`."""
-
-    target: str | None = None
-    task: str = "auto"
-    group: str | None = None
-    outputs: Sequence[str] = ()
-    """Those of the model that is to be scored, with its `task`. The table is read to fit them."""
 
 
 class Labelled(NamedTuple):
@@ -67,12 +66,17 @@ class Found:
     """The folder that was given: `root`, or one above it."""
     unused: list[Unused] = field(default_factory=list)
     pixel_range: PixelRange | None = None
-    """What a packed set has stored."""
+    """What a packed set has stored, like `holdout`."""
+    holdout: float | None = None
     called: str | None = None
     """The split that the folder of `all` is named after, if any."""
     hint: str = ""
     """What may be why it has too few classes."""
     task: LabelKind = "classes"
+    columns: LabelColumns = LabelColumns()
+    """How a label table was read."""
+    copies: int = 0
+    """The training images that are known to be identical to another."""
 
     @property
     def training(self) -> Labelled:
@@ -98,13 +102,19 @@ def numbered_classes(numbers: Sequence[int], names: Sequence[str] = ()) -> dict[
 
 def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> Dataset:
     problems, notes, unused = list(found.problems), list(found.notes), list(found.unused)
-    classes = _classes(found, problems)
+    if not {"train", ALL} & set(found.splits):
+        raise NotADatasetError(
+            f"{found.root} has a {' and a '.join(found.splits)} split, but no train split beside "
+            "it. That is enough for evaluate; training needs the rest of the download."
+        )
+    has_classes = found.task == "classes"
+    classes = _classes(found, problems) if has_classes else tuple(found.order)
     train = found.training.numbered(classes)
     others = {name: found.splits[name] for name in ("val", "test") if name in found.splits}
     splits = {}
     for name, labelled in others.items():
         split = splits[name] = labelled.numbered(classes)
-        if len(strangers := np.flatnonzero(split.labels < 0)):
+        if has_classes and len(strangers := np.flatnonzero(split.labels < 0)):
             unknown = sorted({labelled.classes[int(n)] for n in strangers})
             validates = name == next(iter(others)) and not always_hold_out
             message = (
@@ -115,12 +125,19 @@ def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> 
             unused += _left_out(found, split.select(strangers), "of classes that training lacks")
             splits[name] = split.select(np.flatnonzero(split.labels >= 0))
 
-    if held_out := not splits or always_hold_out:
-        train, val = hold_out(train, holdout)
+    if holds_out := not splits or always_hold_out:
+        is_held = held_out(train, holdout, found.task)
+        train, val = (train.select(np.flatnonzero(part)) for part in (~is_held, is_held))
         why = "The validation split is left unseen" if splits else "There is no validation split"
+        what = f"{100 * holdout:g}% of {'each class' if has_classes else 'the images'} is"
+        if found.columns.group:
+            held, kept = (len(np.unique(np.asarray(one.groups))) for one in (val, train))
+            what = (
+                f"{held:,} of the {held + kept:,} groups by {found.columns.group}, with "
+                f"{is_held.mean():.0%} of the images, are"
+            )
         notes.append(
-            f"{why}, so {100 * holdout:g}% of each class is held out "
-            f"({len(val):,} images; set data.holdout to change it)."
+            f"{why}, so {what} held out ({len(val):,} images; set data.holdout to change it)."
         )
         if unseen := splits.pop("val", None):
             unused += _left_out(found, unseen, "left unseen by data.always_hold_out")
@@ -129,11 +146,12 @@ def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> 
             notes.append("The test split is the only held-out split, so it chooses the best epoch.")
         val = splits.pop(next(iter(splits)))
     if not len(val):
-        problems.append(Problem("no-validation", f"{found.root} has no validation images.", True))
-    elif absent := [classes[int(n)] for n in np.setdiff1d(range(len(classes)), val.labels)]:
+        problems.append(Problem("no-validation", _why_no_validation(found, holds_out), True))
+    elif absent := _absent(classes, val, found.task):
         problems.append(
             Problem("empty-class", f"No validation images for {_some_classes(absent)}.")
         )
+    problems += _nothing_to_learn(classes, train, found)
     dataset = Dataset(
         found.layout,
         found.root,
@@ -141,30 +159,56 @@ def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> 
         train,
         val,
         test=splits.get("test"),
-        held_out=held_out,
+        held_out=holds_out,
+        holdout=holdout if holds_out else found.holdout,
         problems=tuple(problems),
         notes=tuple(notes),
         unused=tuple(unused),
         task=found.task,
+        columns=found.columns,
     )
     return dataset.with_pixel_range(found.pixel_range)
+
+
+def _why_no_validation(found: Found, holds_out: bool) -> str:
+    message = f"{found.root} has no validation images"
+    if not holds_out or not (found.columns.group or found.copies):
+        return f"{message}."
+    whole = [f"those of one {found.columns.group}"] if found.columns.group else []
+    whole += ["identical ones"] if found.copies else []
+    return (
+        f"{message}: {' and '.join(whole)} stay together, so none can be held out without taking "
+        "a whole class from training. Add other images, or give a validation split."
+    )
+
+
+def _absent(classes: Sequence[str], split: Split, task: LabelKind) -> list[str]:
+    if task == "classes":
+        return [classes[int(n)] for n in np.setdiff1d(range(len(classes)), split.labels)]
+    unused = np.flatnonzero(~split.labels.any(axis=0)) if task == "multilabel" else ()
+    return [classes[int(n)] for n in unused]
+
+
+def _nothing_to_learn(outputs: Sequence[str], train: Split, found: Found) -> list[Problem]:
+    if found.task == "classes":
+        return []
+    if not len(train) or not outputs:
+        return [Problem("empty-class", f"{found.root} has no labels to train on.", True)]
+    same = [outputs[int(n)] for n in np.flatnonzero(np.ptp(train.labels, axis=0) == 0)]
+    message = f"Every training image has the same value for {some(same)}. {found.hint}"
+    return [Problem("empty-class", message, len(same) == len(outputs))] if same else []
 
 
 def _left_out(found: Found, split: Split, reason: str) -> list[Unused]:
     """For records in shards, the path is the shard's."""
     folders = Files(found.root, split.records.names).folders()
     return [
-        Unused(os.path.relpath(found.root / folder, found.top), count, f"images {reason}")
+        Unused(os.path.relpath(split.records.root / folder, found.top), count, f"images {reason}")
         for folder, count in folders.items()
     ]
 
 
 def _classes(found: Found, problems: list[Problem]) -> tuple[str, ...]:
-    if not {"train", ALL} & set(found.splits):
-        raise NotADatasetError(
-            f"{found.root} has a {' and a '.join(found.splits)} split, but no train split beside "
-            "it. That is enough for evaluate; training needs the rest of the download."
-        )
     present = set(map(nfc, set(found.training.classes)))
     # Of two Unicode forms of one name, the first stands for both.
     spellings = {nfc(name): name for name in reversed(found.order)}
@@ -179,29 +223,6 @@ def _classes(found: Found, problems: list[Problem]) -> tuple[str, ...]:
         message = f"No training images, and so no label, for {_some_classes(empty)}."
         problems.append(Problem("empty-class", message))
     return classes
-
-
-def held_out_counts(counts: np.ndarray, share: float) -> np.ndarray:
-    """Each class gives at least one image, and keeps at least one."""
-    return np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
-
-
-def hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """Each class gives the images whose names hash lowest.
-
-    The hash has a seed of its own, so runs with different seeds are scored on the same images.
-    """
-    keys = np.fromiter(map(_holdout_key, split.records.names), np.uint64)
-    order, counts = np.lexsort((keys, split.labels)), np.bincount(split.labels)
-    rank = np.arange(len(split)) - np.repeat(np.cumsum(counts) - counts, counts)
-    held = rank < np.repeat(held_out_counts(counts, share), counts)
-    return split.select(np.sort(order[~held])), split.select(np.sort(order[held]))
-
-
-def _holdout_key(name: str) -> int:
-    # The last two parts of the path, which stay the same from whichever level the set is opened.
-    tail = os.fsencode("/".join(name.rsplit("/", 2)[-2:]))
-    return int.from_bytes(hashlib.blake2b(tail, digest_size=8, key=b"holdout-0").digest())
 
 
 def some(names: Sequence[str]) -> str:

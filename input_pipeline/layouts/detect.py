@@ -55,10 +55,14 @@ def read(top: Path, scanner: Scanner) -> Found:
     return read_shards() if names and len(found.order) == 1 else found
 
 
+def is_packed(top: Path, scanner: Scanner) -> bool:
+    return any((level / packed.MANIFEST).is_file() for level in _levels(top, scanner))
+
+
 def read_as(top: Path, splits: Splits, scanner: Scanner) -> Found:
     """As `data.splits` says. Its paths start at `top`, or at any level down to the set."""
     levels = list(_levels(top, scanner))
-    if any(map(packed.read, levels)):
+    if is_packed(top, scanner):
         raise NotADatasetError(
             f"data.splits cannot apply: {top} is a packed set, whose splits were fixed when it "
             "was packed. Leave the setting out, or pack the originals again with it."
@@ -125,7 +129,6 @@ def _read_folders(levels: list[Path], scanner: Scanner) -> Found:
         raise refusals.still_packed(archive)
     arrangement.require_classes()
     found = _unsplit(levels, scanner)
-    refusals.require_no_other_labels(found, scanner)
     require_class_names(found.root, set(found.splits[ALL].classes), NONE)
     return found
 
@@ -143,8 +146,6 @@ def _unsplit(levels: list[Path], scanner: Scanner) -> Found:
         beside = scanner.list(levels[0].parent).folders
         if any(is_plain_split(name) and split_of(name) != "train" for name in beside):
             found.notes.append(f"To use the split beside it, give --data {levels[0].parent}")
-    if len(found.order) == 1:
-        found.hint = refusals.label_table_hint(levels[0], scanner)
     return found
 
 

@@ -1,5 +1,6 @@
 """Which image a name in a label file stands for."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,6 +15,13 @@ def _stem(path: str) -> str:
     return stem if stem and "/" not in ending else path
 
 
+def unpadded(name: str) -> str:
+    """`7` of `007` and of `7.0`, as a spreadsheet or pandas leaves an image's number."""
+    number = _PADDED.fullmatch(name)
+    return f"{number[1] or ''}{number[2]}" if number else name
+
+
+_PADDED = re.compile(r"(.*/)?0*([0-9]+)(?:\.0)?")
 _SPELLINGS: tuple[tuple[_Spelling, _Spelling], ...] = (
     (str, str),
     (_stem, str),
@@ -24,9 +32,13 @@ _SPELLINGS: tuple[tuple[_Spelling, _Spelling], ...] = (
 
 
 class ImageNames:
-    """Finds images by whole name, or else without folder, ending or letter case."""
+    """Finds images by whole name, or else without folder, ending or letter case.
 
-    def __init__(self, images: Sequence[str]) -> None:
+    With `padded`, a number also finds the image that has it with other leading zeros.
+    """
+
+    def __init__(self, images: Sequence[str], *, padded: bool = False) -> None:
+        self._spellings = (*_SPELLINGS, (_stem, unpadded)) if padded else _SPELLINGS
         paths = [_normal(image) for image in images]
         folders = [folder.split("/") for folder in {path.rpartition("/")[0] for path in paths}]
         shared = takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))
@@ -37,7 +49,7 @@ class ImageNames:
     def find(self, name: str) -> list[int]:
         """The places of the images that fit it best: none, one, or several if it is ambiguous."""
         name = _normal(name)
-        for number, (keep, fold) in enumerate(_SPELLINGS):
+        for number, (keep, fold) in enumerate(self._spellings):
             if number == len(self._indexes):
                 self._indexes.append(_index(list(map(fold, map(keep, self._paths)))))
             whole, short = self._indexes[number]

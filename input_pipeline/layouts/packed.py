@@ -7,12 +7,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader
 
 from input_pipeline.depth import SIXTEEN_BITS
-from input_pipeline.errors import DataError
-from input_pipeline.index import Read
+from input_pipeline.errors import DataError, NotADatasetError
+from input_pipeline.index import LabelColumns, Read
 from input_pipeline.layouts.classes import Found, Labelled
+from input_pipeline.text_tables import name_key
 
 FORMAT_VERSION = 2
 MANIFEST = "resnet-jax-packed.json"
@@ -31,8 +33,11 @@ def read(root: Path) -> Found | None:
             )
         classes = manifest["classes"]
         stored = {name: manifest["splits"][name] for name in ("train", "val", *manifest["splits"])}
-        splits = {name: _split(root, split, classes) for name, split in stored.items()}
+        columns = LabelColumns(**manifest.get("columns", {}))
+        task = manifest.get("task", "classes")
+        splits = {name: _split(root, split, classes, task) for name, split in stored.items()}
         found, side = Found("packed", root, classes, splits), manifest["short_side"]
+        found.task, found.columns, found.holdout = task, columns, manifest.get("holdout")
         if version == 1 and side:  # its larger images were scaled so when they were shrunk
             found.pixel_range = SIXTEEN_BITS
         elif version > 1 and manifest["pixel_range"]:
@@ -49,7 +54,24 @@ def read(root: Path) -> Found | None:
     return found
 
 
-def _split(root: Path, split: dict[str, Any], classes: list[str]) -> Labelled:
+def as_asked(found: Found, wanted: LabelColumns) -> Found:
+    """A recipe may name the columns that the set was packed by, but no others."""
+    stored = found.columns._replace(task=found.task)
+    for key in ("target", "task", "group"):
+        given, fixed = getattr(wanted, key), getattr(stored, key) or "none"
+        if given not in (None, "auto") and _names(given) != _names(fixed) and not wanted.outputs:
+            raise NotADatasetError(
+                f"data.{key} cannot apply: {found.root} was packed with data.{key}={fixed}. Leave "
+                "the setting out, or pack the originals again with it."
+            )
+    return found
+
+
+def _names(text: str) -> list[str]:
+    return list(map(name_key, text.split(",")))
+
+
+def _split(root: Path, split: dict[str, Any], classes: list[str], task: str) -> Labelled:
     shards, names, labels = split["shards"], split["names"], split["labels"]
     digests = split.get("digests")
     if not len(names) == len(labels) == len(digests or names) == sum(s["records"] for s in shards):
@@ -58,7 +80,12 @@ def _split(root: Path, split: dict[str, Any], classes: list[str]) -> Labelled:
         path = root / shard["file"]
         if not path.is_file() or path.stat().st_size != shard["bytes"]:
             raise DataError(f"{path} is missing or incomplete. Copy or pack the set again.")
-    return Labelled(_Shards(root, shards, names), [classes[label] for label in labels], digests)
+    records = _Shards(root, shards, names)
+    groups = np.array(split["groups"], np.int64).reshape(len(names)) if "groups" in split else None
+    if task == "classes":
+        return Labelled(records, [classes[label] for label in labels], digests, groups=groups)
+    values = np.array(labels, np.float32).reshape(len(names), len(classes))
+    return Labelled(records, (), digests, values, groups)
 
 
 class _Shards:

@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 from input_pipeline.errors import DataError, NotADatasetError
@@ -10,7 +9,8 @@ from input_pipeline.layouts.classes import Found
 from input_pipeline.layouts.file_types import CONVERT, UNREAD_FORMATS
 from input_pipeline.layouts.image_names import ImageNames
 from input_pipeline.layouts.scan import Scanner
-from input_pipeline.layouts.splits import ALL, NONE, ambiguous, split_of, words
+from input_pipeline.layouts.splits import ALL, NONE, ambiguous, words
+from input_pipeline.table_files import ENDINGS
 from input_pipeline.text_tables import read_text_table
 
 _ARCHIVES = {".zip": "unzip"} | dict.fromkeys(
@@ -28,7 +28,10 @@ def no_folder(path: Path) -> NotADatasetError:
     if path.is_symlink() and not path.exists():
         return NotADatasetError(f"{path} is a broken link. Mount its target.")
     problem = "is a file" if path.exists() else "does not exist"
-    return NotADatasetError(f"The data folder {path} {problem}. Give the data set's folder.")
+    return NotADatasetError(
+        f"The data folder {path} {problem}. Give the data set's folder, or a table of labels in "
+        f"{', '.join(ENDINGS)}."
+    )
 
 
 def still_packed(path: Path) -> NotADatasetError:
@@ -48,29 +51,18 @@ def nothing_found(top: Path, scanner: Scanner) -> NotADatasetError:
     return NotADatasetError(
         f"The data folder {top} {problem}. "
         + (
-            _unread_hint(top, scanner)
-            or label_table_hint(top, scanner)
+            unread_hint(top, scanner)
             or "Expected a folder of images for each of at least two classes, alone or under "
-            "train and val; or ImageNet, Tiny ImageNet, parquet or WebDataset."
+            "train and val; a table of labels; or ImageNet, Tiny ImageNet, parquet or WebDataset."
         )
     )
 
 
 def no_classes(root: Path, split: str, scanner: Scanner) -> NotADatasetError:
-    hint = _unread_hint(root / split, scanner) or label_table_hint(root, scanner)
+    hint = unread_hint(root / split, scanner)
     return NotADatasetError(
         f"{root / split} has no images in class folders: {split}/<class>/. "
         + (hint or f"If {split} is itself a class, give --set data.splits=none.")
-    )
-
-
-def label_table_hint(folder: Path, scanner: Scanner) -> str:
-    tables = sorted(_tables(folder, scanner), key=lambda path: split_of(str(path)) != "train")
-    if not tables:
-        return ""
-    return (
-        f"The labels may be in {tables[0]}, but training reads no table of labels. Sort the "
-        "images into a folder for each class."
     )
 
 
@@ -80,8 +72,8 @@ def require_no_other_labels(found: Found, scanner: Scanner) -> None:
         is_small = path.is_file() and path.stat().st_size <= _LARGEST_TABLE
         if is_small and path.suffix.lower() in (".csv", ".tsv") and _contradicts(path, found):
             raise ambiguous(
-                f"The labels in {path} are not the folders that the images lie in, and training "
-                "reads no table of labels. Sort the images into a folder for each class.",
+                f"The labels in {path} are not the folders that the images lie in. To use "
+                "the table, name its column with --target.",
                 [("the folders are the classes after all", NONE)],
             )
 
@@ -105,21 +97,12 @@ def _contradicts(path: Path, found: Found) -> bool:
     return len(mixed) == len(columns)
 
 
-def _tables(folder: Path, scanner: Scanner) -> Iterator[Path]:
-    for place, listing in scanner.walk(folder):
-        yield from (folder / place / name for name in listing.others if _is_table(name))
-
-
-def _unread_hint(folder: Path, scanner: Scanner) -> str:
+def unread_hint(folder: Path, scanner: Scanner) -> str:
     for place, listing in scanner.walk(folder):
         for kind in filter(listing.count, UNREAD_FORMATS):
             example = os.path.normpath(folder / place / listing.names(kind)[0])
             return f"It has {kind} files, which are not read, such as {example}. {CONVERT}"
     return ""
-
-
-def _is_table(name: str) -> bool:
-    return name.lower().endswith((".csv", ".tsv", ".jsonl", ".xlsx"))
 
 
 def _is_archive(name: str) -> bool:

@@ -52,11 +52,11 @@ def _count(found: Found, top: Path, scanner: Scanner, otherwise: str) -> list[Un
     base = found.root.relative_to(top).as_posix()
     reasons = {os.path.normpath(f"{base}/{path}"): text for path, text in found.reasons.items()}
     sources = {os.path.relpath(path, top) for path in found.sources}
-    images: Counter[str] = Counter()
+    used: Counter[str] = Counter()
     for records in (split.records for split in found.splits.values()):
         if isinstance(records, Files):
-            images.update(records.folders())
-    used = {os.path.normpath(f"{base}/{folder}"): count for folder, count in images.items()}
+            start = os.path.relpath(records.root, top)
+            used.update({os.path.normpath(f"{start}/{f}"): n for f, n in records.folders().items()})
     source_folders = {os.path.dirname(path) or "." for path in sources}
     reason_folders = {os.path.dirname(path) or "." for path in reasons}
     in_use = {place for folder in (*used, *source_folders) for place in _upwards(folder)}

@@ -26,10 +26,28 @@ def build_transform(data: DataConfig) -> Any:
     return transforms.Compose([*steps, transforms.PILToTensor()])
 
 
-def measure(config: Config, method: Method, folder: Path) -> tuple[Timing, int, dict[str, Any]]:
+class _Listed(torch.utils.data.Dataset[Any]):
+    """What people write for a table of labels, with `ImageFolder`'s own decoding."""
+
+    def __init__(self, paths: list[str], transform: Any) -> None:
+        self._paths, self._transform = paths, transform
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self._transform(torchvision.datasets.folder.default_loader(self._paths[index])), 0
+
+
+def measure(
+    config: Config, method: Method, folder: Path | list[str]
+) -> tuple[Timing, int, dict[str, Any]]:
     """Try each worker count for a round. Returns the best one's timing, it, and details."""
-    dataset = torchvision.datasets.ImageFolder(
-        folder, build_transform(config.data), allow_empty=True
+    transform = build_transform(config.data)
+    dataset = (
+        _Listed(folder, transform)
+        if isinstance(folder, list)
+        else torchvision.datasets.ImageFolder(folder, transform, allow_empty=True)
     )
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")

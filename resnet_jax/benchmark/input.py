@@ -53,7 +53,7 @@ def bench_input(
         theirs = find_dataset(override(config, {"data.path": originals})) if originals else dataset
         if (theirs.classes, len(theirs.train)) != (dataset.classes, len(dataset.train)):
             raise InputError(f"--originals {originals} is not the same set as {dataset.root}.")
-        folder = _class_folders(theirs)
+        folder = _files(theirs)
 
     def rate(name: str, timing: Timing, workers: int, details: dict[str, Any]) -> InputRate:
         speed = 1000 * config.batch_size / timing.median_ms
@@ -86,14 +86,18 @@ def _time_ours(config: Config, method: Method) -> tuple[Timing, int, dict[str, A
         return time_batches(batches, loader.workers, method), loader.workers, details
 
 
-def _time_torch(config: Config, method: Method, folder: Path) -> tuple[Timing, int, dict[str, Any]]:
+def _time_torch(
+    config: Config, method: Method, folder: Path | list[str]
+) -> tuple[Timing, int, dict[str, Any]]:
     from resnet_jax.baselines import torch_input
 
     return torch_input.measure(config, method, folder)
 
 
-def _class_folders(dataset: "Dataset") -> Path:
-    """The folder that holds the training split's class folders."""
+def _files(dataset: "Dataset") -> Path | list[str]:
+    """The folder that holds the training split's class folders, or the images of a table."""
+    if dataset.layout == "label-table":
+        return [f"{dataset.train.records.root}/{name}" for name in dataset.train.records.names]
     if dataset.layout in ("packed", "parquet", "webdataset"):
         raise InputError(
             f"PyTorch's ImageFolder cannot read the {dataset.layout} set {dataset.root}. "

@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 
 from input_pipeline.errors import DataError
+from input_pipeline.index import LabelColumns
 from input_pipeline.layouts import find_images
-from input_pipeline.layouts.classes import Found, LabelColumns
+from input_pipeline.layouts.classes import Found
 from resnet_jax.config import Config, DataConfig, override
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths

@@ -165,7 +165,7 @@ def _with_datasets(members: list[Member], workdir: Path | None) -> Iterator[tupl
 
 def _reading(config: Config) -> tuple[object, ...]:
     data = config.data
-    labels = data.target, data.task, data.group
+    labels = data.target, data.task, data.group, bool(data.folds)
     return data.path, data.holdout, data.always_hold_out, data.splits, data.pixel_range, *labels
 
 

@@ -1,4 +1,4 @@
-"""The columns of a CSV, TSV, parquet or `.npz` file, as they are stored."""
+"""The columns of a CSV, TSV, Excel, parquet or `.npz` file, as they are stored."""
 
 import zipfile
 import zlib
@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from input_pipeline.errors import DataError
-from input_pipeline.text_tables import TextTable, read_text_table
+from input_pipeline.table_files import MAX_CELLS, read_table_file
+from input_pipeline.text_tables import TextTable
 from resnet_jax.text import first_few
 
-ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".npz")
-MAX_CELLS = 100_000_000
+ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npz")
 
 Column = np.ndarray | list[str]
 """Numbers, or else text."""
@@ -57,7 +57,7 @@ def _require_small(path: Path, cells: int) -> None:
 
 
 def _text(path: Path, known_name: str) -> Columns:
-    table = read_text_table(path, known_name)
+    table = read_table_file(path, known_name)
     rows = table.rows
     used = [n for n, name in enumerate(table.header) if name or any(row[n] for row in rows)]
 

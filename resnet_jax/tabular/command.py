@@ -35,10 +35,11 @@ def _trains_on_tables(args: argparse.Namespace) -> bool:
     if takes_tables(config.model.name):
         return True
     data = config.data.path or ""
-    if data.lower().endswith((".csv", ".tsv", ".npz")) and os.path.isfile(data):
+    if data.lower().endswith((".parquet", ".npz")) and os.path.isfile(data):
         raise InputError(
-            f"{data} is a table, but {config.model.name} takes a folder of images. For a table, "
-            "give --config mlp --target COLUMN."
+            f"{data} is a table, but {config.model.name} takes a folder of images, or their labels "
+            "in .csv, .tsv, .xlsx or .jsonl. For a table of numbers, give --config mlp "
+            "--target COLUMN."
         )
     return False
 
@@ -87,5 +88,5 @@ def _files(path: str | None) -> list[str]:
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
     if not files:
-        raise InputError(f"{folder} holds no .csv, .tsv, .parquet or .npz file.")
+        raise InputError(f"{folder} holds no .csv, .tsv, .xlsx, .parquet or .npz file.")
     return list(map(str, files))

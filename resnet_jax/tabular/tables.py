@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from input_pipeline.cell_numbers import has_decimal_commas, numbers
 from input_pipeline.errors import DataError
 from input_pipeline.randomness import Stream, uniform
 from input_pipeline.text_tables import name_key
 from resnet_jax.tabular.columns import ENDINGS, as_text, open_columns
-from resnet_jax.tabular.numbers import has_decimal_commas, numbers
 from resnet_jax.tabular.totals import TOTAL, Totals, find_totals
 from resnet_jax.text import first_few
 

@@ -15,23 +15,26 @@ from input_pipeline.layouts.classes import Found, assemble
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.training.record import RunRecord
-from resnet_jax.training.selection import choose_images
+from resnet_jax.training.selection import choose_images, label_columns, ready_to_split
 
 
 def as_begun(config: Config, begun: RunRecord, folder: str | Path, cache: Path) -> Dataset:
     """The reading of `folder` that gives the run's images. If none does, the usual one."""
     data, before = config.data, begun.config()
+    is_said = bool(data.splits or data.target or data.group)
     try:
-        found = find_images(folder, data.splits, cache)
-        is_same = _is_the_runs(found, begun, before, index_fingerprint)
+        found = find_images(folder, data.splits, cache, label_columns(data))
+        found = ready_to_split(found, cache, config, before) if begun.joins_identical else found
+        is_same = is_said or _is_the_runs(found, begun, before, index_fingerprint)
     except DataError:
-        if data.splits or not (kept := _the_runs_reading(folder, cache, begun, before)):
+        if is_said or not (kept := _the_runs_reading(folder, cache, begun, before)):
             raise
         found = kept
     else:
-        if not is_same and not data.splits:
+        if not is_same:
             found = _the_runs_reading(folder, cache, begun, before) or found
     dataset = assemble(found, data.holdout, always_hold_out=data.always_hold_out)
+    dataset = dataclasses.replace(dataset, joins_identical=begun.joins_identical)
     if dataset.held_out and dataset.classes == begun.classes and _same_holdout(config, before):
         return _with_the_runs_held_out(dataset, found, begun)
     return dataset
@@ -53,6 +56,7 @@ def require_unseen_validation(saved: RunRecord, wanted: RunRecord, config: Confi
     if (
         known
         or now.holdout > then.holdout
+        or (wanted.held_out and now.group != then.group)
         or now.always_hold_out > then.always_hold_out
         or (now.folds and (now.folds, now.fold) != (then.folds, then.fold))
     ):
@@ -73,6 +77,8 @@ def _the_runs_reading(
 ) -> Found | None:
     """Two folders may hold the same names, and then only their contents tell them apart."""
     readings = other_readings(folder, cache)
+    if begun.joins_identical:
+        readings = (ready_to_split(one, cache, before) for one in readings)
     alike = [one for one in readings if _is_the_runs(one, begun, before, index_fingerprint)]
     same = (one for one in alike if _is_the_runs(one, begun, before, fingerprint))
     found = next(itertools.chain(same, alike), None)
@@ -100,7 +106,7 @@ def _is_the_runs(
 def _same_holdout(config: Config, before: Config) -> bool:
     now, then = config.data, before.data
     same = (now.holdout, now.always_hold_out) == (then.holdout, then.always_hold_out)
-    return same and not (now.folds or then.folds)
+    return same and now.group == then.group and not (now.folds or then.folds)
 
 
 def _with_the_runs_held_out(dataset: Dataset, found: Found, begun: RunRecord) -> Dataset:
@@ -115,6 +121,10 @@ def _with_the_runs_held_out(dataset: Dataset, found: Found, begun: RunRecord) ->
     if not is_held.any():
         return dataset
     note = f"The run keeps the {is_held.sum():,} images that it held out. New ones are trained on."
+    if whole.groups is not None:
+        kept, is_held = is_held.sum(), np.isin(whole.groups, whole.groups[is_held])
+        if more := is_held.sum() - kept:
+            note = f"{note[:-1]}, except {more:,} that belong to held-out groups."
     return dataclasses.replace(
         dataset,
         train=whole.select(np.flatnonzero(~is_held)),

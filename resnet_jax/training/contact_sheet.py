@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -27,31 +28,43 @@ _COLUMNS, _TILE, _GAP, _CAPTION = 8, 160, 8, 36
 class Sample(NamedTuple):
     image: np.ndarray
     shares: dict[str, float]
-    """Its classes, and the share of each: two under Mixup or CutMix."""
+    """Its labels in words, and the share of each: two under Mixup or CutMix."""
 
 
 def _samples(config: Config, dataset: Dataset) -> list[Sample]:
     config = override(config, {"data.skip_unreadable": True, "data.cache": "off"})
     config = override(config, {"batch_size": min(SAMPLES, len(dataset.train))})
-    images, labels = (array[0] for array in build_loader(config, dataset).train_window(0))
+    loader = build_loader(config, dataset)
+    images, labels = (array[0] for array in loader.train_window(0)[:2])
 
-    def run(images: Array, labels: Array) -> Augmented:
-        return augment(config.augment, config.seed, jax.numpy.int32(0), images, labels)
+    def run(images: Array, rows: Array) -> Augmented:
+        return augment(config.augment, config.seed, jax.numpy.int32(0), images, rows)
 
     mesh, whole = Mesh(np.array(jax.devices("cpu")[:1]), (DATA_AXIS,)), PartitionSpec()
     sharded = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    pixels, partners, share = jax.device_get(jax.jit(sharded)(images, labels))
+    pixels, partners, share = jax.device_get(jax.jit(sharded)(images, np.arange(len(images))))
+    values = loader.target_scale.in_units(labels) if loader.target_scale else labels
+    names = list(readable_names(dataset).values())
+    texts = [_in_words(label, names, dataset.task) for label in values]
     samples = []
     for row, image in enumerate((pixels * STD_RGB + MEAN_RGB).round().astype(np.uint8)):
-        shares = {dataset.classes[labels[row]]: 1.0}
-        if partners is not None and partners[row] != labels[row]:
-            shares = dict.fromkeys(shares, 1 - share) | {dataset.classes[partners[row]]: share}
+        shares = {texts[row]: 1.0}
+        if partners is not None and texts[partners[row]] != texts[row]:
+            shares = {texts[row]: 1 - share, texts[partners[row]]: share}
         samples.append(Sample(image, shares))
     return samples
 
 
+def _in_words(label: np.ndarray, names: list[str], task: str) -> str:
+    if task == "classes":
+        return names[int(label)]
+    if task == "multilabel":
+        return ", ".join(itertools.compress(names, label)) or "(no label)"
+    return ", ".join(f"{name} {value:.4g}" for name, value in zip(names, label, strict=True))
+
+
 def contact_sheet(config: Config, dataset: Dataset, image_format: str) -> bytes:
-    samples, names = _samples(config, dataset), readable_names(dataset)
+    samples = _samples(config, dataset)
     columns = min(_COLUMNS, len(samples))
     width, height = _TILE + _GAP, _TILE + _CAPTION
     size = (columns * width + _GAP, math.ceil(len(samples) / columns) * height + _GAP)
@@ -62,7 +75,7 @@ def contact_sheet(config: Config, dataset: Dataset, image_format: str) -> bytes:
         image = Image.fromarray(sample.image)
         tile.paste(image.resize((_TILE, _TILE), 0 if image.width < _TILE else Image.Resampling.BOX))
         lines = [
-            f"{share:.0%} {names[name]}" if len(sample.shares) > 1 else names[name]
+            f"{share:.0%} {name}" if len(sample.shares) > 1 else name
             for name, share in sample.shares.items()
         ]
         ImageDraw.Draw(tile).text((0, _TILE + 1), "\n".join(lines), "black", font, spacing=2)

@@ -14,14 +14,16 @@ from input_pipeline.depth import PixelRange, describe_range
 from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import Dataset
 from input_pipeline.layouts import find_images
-from input_pipeline.layouts.classes import assemble, held_out_counts
+from input_pipeline.layouts.classes import assemble
 from input_pipeline.layouts.unused import in_words
+from input_pipeline.partition import held_out_counts
 from input_pipeline.pixel_range import find_pixel_range, parse_pixel_range
 from resnet_jax.config import DEMO_DATA, Config, DataConfig
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
 from resnet_jax.training import begun_data
 from resnet_jax.training.record import RunRecord
+from resnet_jax.training.selection import label_columns, ready_to_split
 
 if TYPE_CHECKING:
     from input_pipeline.loader import Loader
@@ -41,7 +43,8 @@ def index_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
     if begun:
         dataset = begun_data.as_begun(config, begun, folder, cache)
     else:
-        found = find_images(folder, data.splits, cache)
+        found = find_images(folder, data.splits, cache, label_columns(data))
+        found = ready_to_split(found, cache, config)
         dataset = assemble(found, data.holdout, always_hold_out=data.always_hold_out)
     if not begun or begun.settings.get("data.holdout") != data.holdout:
         _require_holdout_applies(data, dataset)
@@ -75,13 +78,9 @@ def describe_reading(dataset: Dataset) -> list[tuple[str, str]]:
 def _require_holdout_applies(data: DataConfig, dataset: Dataset) -> None:
     if dataset.held_out or data.holdout == DataConfig.holdout:
         return
-    train, val = (
-        np.bincount(split.labels, minlength=len(dataset.classes))
-        for split in (dataset.train, dataset.val)
-    )
     if dataset.layout != "packed":
         cause = f"{dataset.root} has a validation split. Leave the setting out"
-    elif not np.array_equal(val, held_out_counts(train + val, data.holdout)):
+    elif not _was_held_out_so(dataset, data.holdout):
         cause = (
             f"{dataset.root} is a packed set, whose validation images were fixed when it was "
             "packed. Leave the setting out, pack the originals again with it"
@@ -92,6 +91,16 @@ def _require_holdout_applies(data: DataConfig, dataset: Dataset) -> None:
         f"data.holdout={data.holdout:g} cannot apply: {cause}, or add --set "
         "data.always_hold_out=true to hold out that share of the training split."
     )
+
+
+def _was_held_out_so(packed: Dataset, share: float) -> bool:
+    if packed.holdout:
+        return packed.holdout == share
+    if packed.task != "classes":
+        return False
+    classes = len(packed.classes)
+    train, val = (np.bincount(one.labels, minlength=classes) for one in (packed.train, packed.val))
+    return np.array_equal(val, held_out_counts(train + val, share))
 
 
 def _pixel_range(data: DataConfig, dataset: Dataset) -> PixelRange | None:

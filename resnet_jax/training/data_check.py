@@ -25,6 +25,7 @@ from resnet_jax.text import counted
 from resnet_jax.training.data import index_dataset, require_class_count, require_whole_batch
 
 _SHOWN_OF_A_KIND = 20
+_OUTPUTS = {"classes": "Classes", "multilabel": "Labels", "regression": "Targets"}
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +90,12 @@ def _record(
     """`dataset` is None if a problem stopped it from being indexed."""
     splits = {name: {"images": 0} for name in SPLITS}
     if dataset:
-        empty, classes = dataset.val.select(np.arange(0)), len(dataset.classes)
-        splits = {n: _split(dataset.splits.get(n) or empty, classes, with_records) for n in SPLITS}
+        empty = dataset.val.select(np.arange(0))
+        splits = {n: _split(dataset.splits.get(n) or empty, dataset, with_records) for n in SPLITS}
     return {
         "layout": dataset and dataset.layout,
         "root": dataset and str(dataset.root),
+        "task": dataset and dataset.task,
         "classes": dataset.classes if dataset else [],
         "notes": dataset.notes if dataset else [],
         "splits": splits,
@@ -104,9 +106,20 @@ def _record(
     }
 
 
-def _split(split: Split, classes: int, with_records: bool) -> dict[str, Any]:
-    counts = np.bincount(split.labels, minlength=classes).tolist()
-    summary: dict[str, Any] = {"images": len(split), "images_by_class": counts}
+def _split(split: Split, dataset: Dataset, with_records: bool) -> dict[str, Any]:
+    labels = split.labels
+    summary: dict[str, Any] = {"images": len(split)}
+    if dataset.task == "classes":
+        summary["images_by_class"] = np.bincount(labels, minlength=len(dataset.classes)).tolist()
+    elif dataset.task == "multilabel":
+        summary["images_by_class"] = np.count_nonzero(labels, axis=0).tolist()
+    elif len(split):
+        summary["targets"] = [
+            {"min": float(own.min()), "median": float(np.median(own)), "max": float(own.max())}
+            for own in labels.T
+        ]
+    if dataset.columns.group and split.groups is not None:
+        summary["groups"] = len(np.unique(split.groups))
     if with_records:
         pairs = zip(split.records.names, split.labels.tolist(), strict=True)
         summary["records"] = [{"name": name, "label": label} for name, label in pairs]
@@ -117,11 +130,13 @@ def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
     classes, problems = record["classes"], record["problems"]
     if classes:
         yield f"Layout   {record['layout']}, in {record['root']}"
-        yield f"Classes  {len(classes):,}, from {classes[0]} to {classes[-1]}"
+        span = f"from {classes[0]} to {classes[-1]}" if classes[1:] else classes[0]
+        yield f"{_OUTPUTS[record['task']]:<8} {len(classes):,}, {span}"
         for name, split in record["splits"].items():
             if name != "test" or split["images"]:
-                balance = _balance(split["images_by_class"], classes)
-                yield f"{name.title():<8} {split['images']:,} images; {balance}"
+                groups = f" in {counted(split['groups'], 'group')}" if "groups" in split else ""
+                spread = _spread(split, record)
+                yield f"{name.title():<8} {split['images']:,} images{groups}; {spread}"
     if record["pixel_range"]:
         yield f"Pixels   {describe_range(record['pixel_range'])}"
     unused = [Unused(**fields) for fields in record["unused"]]
@@ -129,7 +144,9 @@ def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
     yield from record["notes"]
     for name, split in record["splits"].items():
         for entry in split.get("records", ()):
-            yield f"{name}\t{entry['label']}\t{entry['name']}"
+            label = entry["label"]
+            text = label if isinstance(label, int) else ",".join(f"{one:g}" for one in label)
+            yield f"{name}\t{text}\t{entry['name']}"
 
     counts = Counter[str]()
     for problem in sorted(problems, key=lambda problem: not problem["fatal"]):
@@ -146,11 +163,18 @@ def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
     yield f"{found}. " + ("Ready to train." if record["trainable"] else "Training would fail.")
 
 
-def _balance(counts: list[int], classes: Sequence[str]) -> str:
+def _spread(split: dict[str, Any], record: dict[str, Any]) -> str:
+    classes, what = record["classes"], "class" if record["task"] == "classes" else "label"
+    if record["task"] == "regression":
+        return "; ".join(
+            f"{name} from {one['min']:g} to {one['max']:g}, median {one['median']:g}"
+            for name, one in zip(classes[:3], split.get("targets", ()), strict=False)
+        )
+    counts = split["images_by_class"]
     low, high = min(counts), max(counts)
     if low == high:
-        return f"{low:,} in every class"
+        return f"{low:,} in every {what}"
     return (
         f"from {low:,} ({classes[counts.index(low)]}) to {high:,} ({classes[counts.index(high)]}) "
-        f"a class, median {statistics.median(counts):,.0f}"
+        f"a {what}, median {statistics.median(counts):,.0f}"
     )

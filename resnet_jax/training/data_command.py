@@ -15,6 +15,8 @@ from resnet_jax.recipes import load_recipe
 from resnet_jax.storage import outputs
 from resnet_jax.text import format_bytes
 
+_DATA = "the data set's folder, or a table of labels"
+
 log = logging.getLogger(__name__)
 
 
@@ -23,7 +25,7 @@ def add_parser(commands: Any) -> None:
 
     summary = "Show how a data set is read, decode all of it, and list its problems."
     parser = cli.add_command(kinds, "check", run_check, summary)
-    parser.add_argument("dir", metavar="DIR", help="the data set's folder")
+    parser.add_argument("dir", metavar="DIR", help=_DATA)
     parser.add_argument("--list", action="store_true", help="list every image with its label")
     parser.add_argument("--sheet", metavar="FILE.png", help="draw augmented samples, labelled")
     cli.add_overwrite_argument(parser)
@@ -31,7 +33,7 @@ def add_parser(commands: Any) -> None:
 
     summary = "Write a data set as a few large files, which cluster file systems read faster."
     parser = cli.add_command(kinds, "pack", run_pack, summary)
-    parser.add_argument("dir", metavar="DIR", help="the data set's folder")
+    parser.add_argument("dir", metavar="DIR", help=_DATA)
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument(
         "--short-side",
@@ -47,6 +49,7 @@ def add_parser(commands: Any) -> None:
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE_OR_NAME", help="read it as this recipe would")
+    cli.add_target_argument(parser)
     cli.add_set_argument(parser, "data.holdout=0.2")
 
 

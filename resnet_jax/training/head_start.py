@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from input_pipeline import index_cache
+from input_pipeline.index import LabelColumns
 from input_pipeline.layouts import find_images
 from resnet_jax.cluster import child
 from resnet_jax.cluster.distributed import Cluster
@@ -20,6 +21,7 @@ from resnet_jax.gpu.allocator import card_bytes, limited_mesh
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.storage import paths
 from resnet_jax.training.compile import TrainStep
+from resnet_jax.training.selection import label_columns
 
 _PATIENCE_SECONDS = 3
 """The classes are a guess, so a set that is indexed this soon is waited for."""
@@ -52,7 +54,8 @@ def compile_while_indexing(config: Config, cluster: Cluster, classes: int | None
 def _root(config: Config) -> Path | None:
     """None if the step does not follow from the recipe alone, or could not be kept."""
     path = config.data.path
-    if path in (None, DEMO_DATA) or config.model.weights or config.custom_parts:
+    has_table = label_columns(config.data) != LabelColumns()  # whose outputs cannot be guessed
+    if path in (None, DEMO_DATA) or config.model.weights or config.custom_parts or has_table:
         return None
     return Path(os.path.abspath(os.path.expanduser(str(path))))
 

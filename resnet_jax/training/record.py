@@ -53,6 +53,8 @@ class RunRecord:
     """Of a regression, whose network gives standardised values."""
     best_by: str = "top1"
     """What the setting came to when the run began."""
+    joins_identical: bool = False
+    """See `Dataset.joins_identical`."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "RunRecord":

@@ -111,15 +111,12 @@ def test_a_test_split_that_validates_must_have_the_training_classes(tmp_path):
         open_dataset(tree(tmp_path, "train/{cat,dog} test/{Cat,Dog}"))
 
 
-def test_a_table_of_labels_is_named_and_never_overruled_by_folders(tmp_path):
-    write(tree(tmp_path / "flat", "{train,valid}") / "train/_classes.csv", "filename,a\n0.jpg,1\n")
-    with pytest.raises(DataError, match=r"labels may be in .*_classes\.csv"):
-        open_dataset(tmp_path / "flat")
+def test_a_table_of_labels_is_never_overruled_by_folders(tmp_path):
     root, names = tree(tmp_path / "set", "{x,y}"), [f"{c}/{n}.jpg" for c in "xy" for n in range(4)]
     write(root / "meta.csv", "file,label\n" + "".join(f"{n},{n[0]}!\n" for n in names))
     assert open_dataset(root).classes == ("x", "y")
     write(root / "meta.csv", "file,label\n" + "".join(f"{n},{n[2]}\n" for n in names))
-    with pytest.raises(DataError, match=r"labels in .*meta\.csv are not the folders"):
+    with pytest.raises(DataError, match=r"labels in .*meta\.csv are not the folders.*--target"):
         open_dataset(root)
 
 

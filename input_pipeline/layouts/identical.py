@@ -1,0 +1,124 @@
+"""Finding the images that are there more than once, byte for byte, while reading few of them."""
+
+import hashlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from input_pipeline.errors import DataError
+from input_pipeline.fingerprint import content_digest
+from input_pipeline.index import Files
+from input_pipeline.index_cache import IndexCache
+from input_pipeline.layouts.classes import Found
+from input_pipeline.layouts.splits import ALL
+
+T = TypeVar("T")
+
+_GLIMPSE_BYTES = 4096
+_TRIED, _SLOW_SECONDS, _READERS = 256, 2e-4, 32
+
+
+def with_identical_joined(found: Found, cache_folder: Path | None) -> Found:
+    """Identical training images, and with them their groups, become one group."""
+    name = "train" if "train" in found.splits else ALL
+    if not (images := found.splits.get(name)):
+        return found
+    count = len(images.records.names)
+    if images.digests:
+        sets = _alike(range(count), images.digests)
+    else:
+        sets = _identical(found, cache_folder and cache_folder / "identical")
+    if not sets:
+        return found
+    groups = np.arange(count) if images.groups is None else images.groups
+    pairs = groups[np.array([(same[0], other) for same in sets for other in same[1:]]).T]
+    links = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(groups.max() + 1,) * 2)
+    joined = connected_components(links, directed=False)[1]
+    splits = found.splits | {name: images._replace(groups=joined[groups].astype(np.int64))}
+    first, second = (images.records.names[n] for n in sets[0][:2])
+    note = (
+        f"Identical images stay in one split. Copies: {pairs.shape[1]:,}, such as {second} of "
+        f"{first}."
+    )
+    return replace(found, splits=splits, copies=pairs.shape[1], notes=[*found.notes, note])
+
+
+def _identical(found: Found, cache_folder: Path | None) -> list[list[int]]:
+    records, split = found.training.records, found.training.numbered(())
+    is_files = isinstance(records, Files)
+    paths = [f"{records.root}/{name}" for name in records.names] if is_files else found.sources
+    stamps = np.array(_each(_stamp, paths), np.uint64).reshape(-1, 4)
+
+    def whole(n: int) -> str:
+        return content_digest(split.source(n).stored())
+
+    def compare(_: Path) -> list[list[int]]:
+        if not is_files:  # in a shard, a record's size is not known without reading it
+            return _alike(range(len(split)), _each(whole, range(len(split))))
+        sizes = stamps[:, 0].tolist()
+        rivals = [n for same in _alike(range(len(sizes)), sizes) for n in same]
+        glimpses = _each(lambda n: _glimpse(str(paths[n]), sizes[n]), rivals)
+        sets = _alike(rivals, glimpses)
+        large = [n for same in sets for n in same if sizes[n] > _GLIMPSE_BYTES]
+        small = [same for same in sets if sizes[same[0]] <= _GLIMPSE_BYTES]
+        return sorted(small + _alike(large, _each(whole, large)))
+
+    names = "\n".join(records.names).encode(errors="backslashreplace")
+    cache = IndexCache(records.root, cache_folder)
+    sets = cache.get(hashlib.sha256(names + stamps.tobytes()).hexdigest(), records.root, compare)
+    cache.save()
+    return sets
+
+
+def _alike(places: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
+    """The sets of two or more with one key. What is empty or unreadable is like nothing."""
+    firsts, sets = dict[Hashable, int](), defaultdict[int, list[int]](list)
+    for place, key in zip(places, keys, strict=True):
+        if key and (first := firsts.setdefault(key, place)) != place:
+            sets[first].append(place)
+    return [[first, *others] for first, others in sets.items()]
+
+
+def _stamp(path: str | Path) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:  # training names it
+        return 0, 0, 0, 0
+    return status.st_size, status.st_ino, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64
+
+
+def _glimpse(path: str, size: int) -> bytes:
+    """A digest of the middle, since headers and borders are often the same."""
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            data = os.pread(file, _GLIMPSE_BYTES, max(size - _GLIMPSE_BYTES, 0) // 2)
+        finally:
+            os.close(file)
+    except (FileNotFoundError, PermissionError):
+        return b""
+    except OSError as error:  # it may pass, and the splits must be the same every time
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    return hashlib.blake2b(data, digest_size=16, salt=size.to_bytes(16)).digest()
+
+
+def _each(function: Callable[..., T], items: Sequence[object]) -> list[T]:
+    """Threads hide the delays of a network's file system, but slow a local disk down."""
+    results: list[T] = []
+    with ThreadPoolExecutor(_READERS) as pool:
+        while len(results) < len(items):
+            start, done = time.perf_counter(), len(results)
+            results += map(function, items[done : done + _TRIED])
+            is_slow = time.perf_counter() - start > _TRIED * _SLOW_SECONDS
+            rest = items[done + _TRIED : done + 64 * _TRIED]
+            results += pool.map(function, rest) if is_slow else map(function, rest)
+    return results
