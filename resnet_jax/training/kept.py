@@ -37,7 +37,10 @@ def kept(
         return build()
     inside = {k: v for k, v in settings(config).items() if k not in OUTSIDE_THE_PROGRAM}
     device, key = mesh.local_devices[0], (name, inside, _text(config.recipe), *parts)
-    program = traced.program(build, arguments, device, *key)
+    try:
+        program = traced.program(build, arguments, device, *key)
+    except NotImplementedError:  # someone has put a callback in, such as jax.debug.print
+        return build()
 
     def call(*given: Any) -> Any:
         return jax.tree.unflatten(jax.tree.structure(result), program(*given))

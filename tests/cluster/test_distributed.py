@@ -31,6 +31,7 @@ with Cluster(PreemptionHandler(lambda message, _: print(message, flush=True)), 3
     meet("hit")  # only the first process has written to its cache
     filelock.FileLock.acquire = busy
     meet("locked")
+    cluster.barrier()  # or the error could end the first before it has printed
     if cluster.rank:
         raise RunError("Out of memory")
     meet("alone")
