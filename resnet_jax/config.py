@@ -403,10 +403,10 @@ def _check_network(config: Config) -> None:
         raise InputError(f"model.zero_init_residual is for the ResNets. Unset it for {name}.")
     if config.model.freeze_backbone and not config.model.weights:
         raise InputError("model.freeze_backbone needs trained weights: set model.weights too.")
-    if not is_resnet(name) and name != CUSTOM and config.model.width % 4:
+    if config.model.width % network.width_step:
         raise InputError(
-            f"model.width is {config.model.width}, but must be a multiple of 4 for {name}. "
-            "64 is the published network."
+            f"model.width is {config.model.width}, but must be a multiple of {network.width_step} "
+            f"for {name}. 64 is the published network."
         )
     if network.detects and (
         config.augment != AugmentConfig() or config.label_smoothing or config.loss

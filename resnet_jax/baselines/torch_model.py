@@ -1,5 +1,6 @@
 """A config's model, optimizer and loss in PyTorch. Imports no JAX."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch import nn
 
 from resnet_jax.baselines.torch_ssd import Detector, multibox_loss
 from resnet_jax.config import Config, ModelConfig
-from resnet_jax.networks import MEAN_RGB, NETWORKS, STD_RGB, is_resnet
+from resnet_jax.networks import FROM_TIMM, MEAN_RGB, NETWORKS, STD_RGB, is_convnext, is_resnet
 
 
 def build_model(config: ModelConfig, num_classes: int) -> Any:
     """torchvision's network, or timm's, with the config's stem and width."""
+    if config.name in FROM_TIMM:
+        return _from_timm(config, num_classes)
     if is_resnet(config.name):
         return _resnet(config, num_classes)
     model = _published(config.name, num_classes)
@@ -61,6 +64,28 @@ def _change_width(model: Any, width: int) -> None:
             tensor.data = (
                 values * (tensor.shape[1] / shape[1]) ** 0.5 if tensor.ndim > 1 else values
             )
+
+
+def _from_timm(config: ModelConfig, num_classes: int) -> Any:
+    create = functools.partial(
+        importlib.import_module("timm").create_model, config.name, num_classes=num_classes
+    )
+    with torch.device("meta"):
+        published, width = create(), config.width
+    if is_convnext(config.name):
+        return create(dims=[stage["num_chs"] * width // 64 for stage in published.feature_info])
+    # Only with a deep stem does timm take another width.
+    channels = [width << stage for stage in range(4)]
+    model = create(channels=channels, stem_type="deep", stem_width=width // 2)
+    size, stride = (3, 1) if config.stem == "small" else (7, 2)
+    if isinstance(published.conv1, nn.Conv2d):
+        model.conv1 = nn.Conv2d(3, width, size, stride, size // 2, bias=False)
+        model.init_weights()
+    else:
+        model.conv1[0].stride = (stride, stride)
+    if config.stem == "small":
+        model.maxpool = nn.Identity()
+    return model
 
 
 def _resnet(config: ModelConfig, num_classes: int) -> Any:

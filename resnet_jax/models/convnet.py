@@ -92,7 +92,7 @@ class Classifier(nn.Module):
             block = Block(self.layers, chain, self.width, self.epsilon, name=f"block{index + 1}")
             x = self.remat.run(index, block, x)
         # Channels first, so that the first dense layer has PyTorch's weights in PyTorch's order.
-        x = _average_to(x, self.grid).transpose(0, 3, 1, 2).reshape(len(x), -1)
+        x = _average_to(x, self.grid).transpose(0, 3, 1, 2).reshape(x.shape[0], -1)
         for index, features in enumerate(self.hidden):
             x, features = self._drop(x, keys, index), features * self.width // TRUE_WIDTH
             x = self.layers.dense(x, f"dense{index + 1}", features, relu=True)

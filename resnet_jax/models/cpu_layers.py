@@ -29,7 +29,8 @@ class CpuLayers(FastLayers):
 
 
 def plain_conv(x: Array, kernel: Array, strides: Any, *rest: Any, **options: Any) -> Array:
-    """`conv_general_dilated` for the plain ResNet, which pads by half of a square kernel."""
-    if collapses(x, kernel, strides[0]):
+    """`conv_general_dilated` for the plain models, whose kernels are square."""
+    is_padded = rest[0][0] == (len(kernel) // 2,) * 2
+    if is_padded and x.shape[-1] == kernel.shape[2] and collapses(x, kernel, strides[0]):
         return conv_of_small_map(x, kernel, strides[0])
     return jax.lax.conv_general_dilated(x, kernel, strides, *rest, **options)

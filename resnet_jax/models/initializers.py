@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from resnet_jax.models.convnext import FIRST_LAYER_SCALE, WEIGHT_STD
 from resnet_jax.models.ssd import FIRST_GAIN
-from resnet_jax.networks import is_resnet
+from resnet_jax.networks import is_convnext, is_resnet
 
 Variables = dict[str, Any]
+
+_CONSTANTS = {"scale": 1, "var": 1, "gain": FIRST_GAIN, "layer_scale": FIRST_LAYER_SCALE}
 
 
 def init_variables(shapes: Variables, seed: int, network: str = "resnet50") -> Variables:
@@ -26,8 +29,7 @@ def init_variables(shapes: Variables, seed: int, network: str = "resnet50") -> V
         for scope in scopes:
             layer = layer[scope]
         if "kernel" not in layer:
-            value = FIRST_GAIN if name == "gain" else name in ("scale", "var")
-            return np.full(leaf.shape, value, np.float32)
+            return np.full(leaf.shape, _CONSTANTS.get(name, 0), np.float32)
         std, bound = _spread(network, scopes[1:], layer["kernel"].shape, name)
         if bound:
             return rng.uniform(-bound, bound, leaf.shape).astype(np.float32)
@@ -54,6 +56,8 @@ def _spread(
         return 0, 1 / math.sqrt(fan_in)  # PyTorch's default
     if name == "bias":
         return 0, 0
+    if is_convnext(network):  # timm truncates it at 100 deviations
+        return WEIGHT_STD, 0
     if network == "inception3":
         return 0.1, 0
     if network == "ssd300" and not _is_from_vgg(*scopes):

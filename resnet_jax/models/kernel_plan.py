@@ -13,8 +13,8 @@ from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
-from resnet_jax.networks import NETWORKS
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, Variant, layout
+from resnet_jax.networks import NETWORKS, is_resnet
 
 # The fold saves about seven passes over the wide tensor and adds a dozen small kernels. On an H200
 # it costs 30% at 0.5 million narrow elements and pays at 13 million; the line between is estimated.
@@ -98,11 +98,12 @@ def plan_kernels(
     On a Hopper `card`, `auto` takes our kernels for a bottleneck ResNet, unless `tune` has
     measured a similar step, which then decides.
     """
-    block, depths = ARCHITECTURES.get(config.model.name, (None, (0, 0, 0, 0)))
+    name = config.model.name
+    block, depths, _ = layout(name) if is_resnet(name) else (None, (0, 0, 0, 0), None)
     batch = config.batch_size // (devices * config.optimizer.accumulate)
     shapes, work = _stage_shapes(config, batch), work_of(config, platform, devices)
     choice, hopper = config.model.kernels, None
-    if config.model.build and choice in ("auto", "xla"):
+    if not NETWORKS[name].fused and choice in ("auto", "xla"):
         choice = "reference"
     if config.model.freeze_backbone:  # the fast paths are all for norms that train
         choice = "reference"
@@ -172,7 +173,7 @@ def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:
     if not card:
         return "needs an NVIDIA card of compute capability 9.0, such as an H100 or an H200"
     if config.model.name not in ARCHITECTURES:
-        return f"is for the ResNets, and not for {config.model.name}"
+        return f"is for the plain ResNets, and not for {config.model.name}"
     if config.precision == "fp32":
         return "runs on the tensor cores, which round precision=fp32 to TF32"
     return None
@@ -180,7 +181,9 @@ def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:
 
 def _stage_shapes(config: Config, batch: int) -> list[tuple[int, int]]:
     """The rows and channels after each stage's 3x3 convolutions, on one device."""
-    is_small = config.model.name in ARCHITECTURES and config.model.stem == "small"
-    stem_stride = 1 if is_small else NETWORKS[config.model.name].first_stride
+    name, width = config.model.name, config.model.width
+    is_small = is_resnet(name) and config.model.stem == "small"
+    stem_stride = 1 if is_small else NETWORKS[name].first_stride
+    width = (layout(name)[2] if is_resnet(name) else Variant()).inner_width(width)
     sides = [math.ceil(config.train_size / (stem_stride << stage)) for stage in range(4)]
-    return [(batch * side**2, config.model.width << stage) for stage, side in enumerate(sides)]
+    return [(batch * side**2, width << stage) for stage, side in enumerate(sides)]

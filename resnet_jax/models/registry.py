@@ -12,9 +12,9 @@ from jax import Array
 from resnet_jax.config import Config
 from resnet_jax.gpu import traced
 from resnet_jax.gpu.devices import PRECISIONS
-from resnet_jax.models import initializers
+from resnet_jax.models import convnext, initializers
 from resnet_jax.models.classic import VGG16, AlexNet
-from resnet_jax.models.convnet import Classifier
+from resnet_jax.models.convnet import TRUE_WIDTH, Classifier
 from resnet_jax.models.cpu_layers import plain_conv
 from resnet_jax.models.custom import CustomModel
 from resnet_jax.models.fast_layers import Layers
@@ -23,9 +23,9 @@ from resnet_jax.models.inception import Inception3, Inception4
 from resnet_jax.models.initializers import Variables
 from resnet_jax.models.layers import MomentsNorm, ReferenceLayers
 from resnet_jax.models.remat import Remat
-from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, ResNet, Stem
+from resnet_jax.models.resnet import BasicBlock, Bottleneck, ResNet, Stem, layout
 from resnet_jax.models.ssd import SSD300
-from resnet_jax.networks import CUSTOM, NETWORKS
+from resnet_jax.networks import CUSTOM, FROM_TIMM, NETWORKS, is_convnext, is_resnet
 
 _CLASSIFIERS: dict[str, type[Classifier]] = {
     "inception3": Inception3,
@@ -33,13 +33,14 @@ _CLASSIFIERS: dict[str, type[Classifier]] = {
     "vgg16": VGG16,
     "alexnet": AlexNet,
 }
+_BLOCKS = (Stem, BasicBlock, Bottleneck, convnext.Unit)
 
 
 @dataclasses.dataclass(frozen=True)
-class PlainResNet:
-    """`resnet.ResNet`, behind the calls that the trainer makes of the other networks."""
+class PlainModel:
+    """A module that stands alone, behind the calls that the trainer makes of the other networks."""
 
-    module: ResNet
+    module: ResNet | convnext.ConvNeXt
     train: bool
     remat: Remat
 
@@ -51,7 +52,7 @@ class PlainResNet:
 
         def recompute(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
             block = context.module
-            is_block = isinstance(block, Stem | BasicBlock | Bottleneck) and block.path
+            is_block = isinstance(block, _BLOCKS) and block.path
             if is_block and context.method_name == "__call__" and (n := next(blocks, -1)) >= 0:
                 return self.remat.run(n, block, *args)
             return call(*args, **kwargs)
@@ -60,7 +61,7 @@ class PlainResNet:
             return self.module.apply(variables, images, train=self.train, mutable=mutable)
 
 
-Model = PlainResNet | FusedResNet | Classifier | SSD300 | CustomModel
+Model = PlainModel | FusedResNet | Classifier | SSD300 | CustomModel
 
 
 def build_model(config: Config, num_classes: int, layers: Layers, remat: Remat = Remat()) -> Model:
@@ -71,14 +72,20 @@ def build_model(config: Config, num_classes: int, layers: Layers, remat: Remat =
         assert isinstance(layers, ReferenceLayers)
         rest = {"image_size": config.train_size, "train": layers.train, "remat": bool(remat.blocks)}
         return CustomModel.build(build, num_classes, layers.dtype, **rest)
-    if name not in ARCHITECTURES:
+    if is_convnext(name):
+        assert type(layers) is ReferenceLayers
+        features, depths = convnext.ARCHITECTURES[name]
+        net = convnext.ConvNeXt(features * width // TRUE_WIDTH, depths, num_classes, layers.dtype)
+        return PlainModel(net, layers.train, remat)
+    if not is_resnet(name):
         return SSD300(layers, num_classes, width, dtype, remat)
-    shape = (*ARCHITECTURES[name], num_classes, width, config.model.stem == "small")
+    block, depths, variant = layout(name)
+    shape = (block, depths, num_classes, width, config.model.stem == "small")
     if type(layers) is ReferenceLayers:
         norm = partial(MomentsNorm, axis_name=layers.axis)
-        return PlainResNet(ResNet(*shape, layers.dtype, norm), layers.train, remat)
+        return PlainModel(ResNet(*shape, layers.dtype, norm, variant=variant), layers.train, remat)
     fused: Any = layers
-    return FusedResNet(fused, *shape, dtype, remat)
+    return FusedResNet(fused, *shape, dtype, remat, variant)
 
 
 def inference_model(config: Config, num_classes: int, dtype: Any = np.float32) -> Model:
@@ -87,8 +94,8 @@ def inference_model(config: Config, num_classes: int, dtype: Any = np.float32) -
 
 
 def for_platform(model: Model, platform: str) -> Model:
-    """On a CPU, a plain ResNet convolves its smallest maps in another form."""
-    if platform != "cpu" or not isinstance(model, PlainResNet):
+    """On a CPU, a plain model convolves its smallest maps, and its groups, in other forms."""
+    if platform != "cpu" or not isinstance(model, PlainModel):
         return model
     conv = partial(nn.Conv, conv_general_dilated=plain_conv)
     return dataclasses.replace(model, module=model.module.clone(conv=conv))
@@ -121,14 +128,16 @@ def initial_variables(config: Config, num_classes: int, shapes: Variables) -> Va
     """As NumPy trees, from the config's seed."""
     if isinstance(model := inference_model(config, num_classes), CustomModel):
         return jax.device_get(jax.jit(model.init)(jax.random.key(config.seed)))
-    variables = initializers.init_variables(shapes, config.seed, config.model.name)
-    if config.model.zero_init_residual:
+    variables = initializers.init_variables(shapes, config.seed, name := config.model.name)
+    if config.model.zero_init_residual or (is_resnet(name) and name in FROM_TIMM):
         variables["params"] = initializers.without_residuals(variables["params"])
     return variables
 
 
 def count_blocks(name: str) -> int:
     """Those that `Remat` counts, of which a ResNet's stem is the first. A user's go all at once."""
-    if name in ARCHITECTURES:
-        return 1 + sum(ARCHITECTURES[name][1])
+    if is_resnet(name):
+        return 1 + sum(layout(name)[1])
+    if is_convnext(name):  # a stem or a downsampling before each stage
+        return sum(1 + depth for depth in convnext.ARCHITECTURES[name][1])
     return 1 if name == CUSTOM else len(_CLASSIFIERS.get(name, SSD300).blocks)

@@ -4,12 +4,13 @@
     variables = net.init(jax.random.key(0), images, train=False)
     logits, changed = net.apply(variables, images, train=True, mutable="batch_stats")
 
+ResNet-D, ResNeXt and Wide ResNet are options of it, as in timm: see `Variant`.
 `fused_resnet.py` computes the same network from the same variables, with faster kernels.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -18,23 +19,46 @@ from jax import Array
 ModuleDef = Callable[..., nn.Module]
 
 
+class Variant(NamedTuple):
+    groups: int = 1
+    """Of a bottleneck's 3x3 convolution: a ResNeXt has many (Xie et al. 2017)."""
+    group_width: int = 64
+    """A group's channels in the first stage, at a width of 64. A Wide ResNet has 128."""
+    d: bool = False
+    """ResNet-D (He et al. 2019): a stem of three 3x3s, and shortcuts that average to shrink."""
+
+    def inner_width(self, width: int) -> int:
+        return max(width * self.group_width // 64, 1) * self.groups
+
+    def before_shortcut(self, x: Array, stride: int) -> tuple[Array, int]:
+        """The input and the stride of a shortcut's convolution."""
+        if not self.d or stride == 1:
+            return x, stride
+        return nn.avg_pool(x, (2, 2), (2, 2), "SAME", count_include_pad=False), 1
+
+
 class _Unit(nn.Module):
     conv: ModuleDef
     norm: ModuleDef
+    variant: Variant
     width: int
     stride: int
 
     @nn.nowrap
-    def conv_norm(self, x: Array, suffix: str, features: int, size: int, stride: int = 1) -> Array:
+    def conv_norm(
+        self, x: Array, suffix: str, features: int, size: int, stride: int = 1, groups: int = 1
+    ) -> Array:
         # Explicit padding: at stride 2, "SAME" pads one side more than the other.
-        x = self.conv(features, (size, size), stride, padding=size // 2, name=f"conv{suffix}")(x)
+        options = {"padding": size // 2, "feature_group_count": groups}
+        x = self.conv(features, (size, size), stride, name=f"conv{suffix}", **options)(x)
         return self.norm(name=f"norm{suffix}")(x)
 
     @nn.nowrap
     def shortcut(self, x: Array, features: int) -> Array:
         if self.stride == 1 and x.shape[-1] == features:
             return x
-        return self.conv_norm(x, "_skip", features, 1, self.stride)
+        x, stride = self.variant.before_shortcut(x, self.stride)
+        return self.conv_norm(x, "_skip", features, 1, stride)
 
 
 class Stem(_Unit):
@@ -42,10 +66,14 @@ class Stem(_Unit):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        if self.stride == 1:
-            return nn.relu(self.conv_norm(x, "", self.width, 3))
-        x = nn.relu(self.conv_norm(x, "", self.width, 7, 2))
-        return nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        size, stride = (3, 1) if self.stride == 1 else (7, 2)
+        if self.variant.d:
+            x = nn.relu(self.conv_norm(x, "1", self.width // 2, 3, stride))
+            x = nn.relu(self.conv_norm(x, "2", self.width // 2, 3))
+            x = nn.relu(self.conv_norm(x, "3", self.width, 3))
+        else:
+            x = nn.relu(self.conv_norm(x, "", self.width, size, stride))
+        return x if stride == 1 else nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
 
 
 class BasicBlock(_Unit):
@@ -59,8 +87,9 @@ class BasicBlock(_Unit):
 class Bottleneck(_Unit):
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        y = nn.relu(self.conv_norm(x, "1", self.width, 1))
-        y = nn.relu(self.conv_norm(y, "2", self.width, 3, self.stride))
+        inner = self.variant.inner_width(self.width)
+        y = nn.relu(self.conv_norm(x, "1", inner, 1))
+        y = nn.relu(self.conv_norm(y, "2", inner, 3, self.stride, self.variant.groups))
         y = self.conv_norm(y, "3", 4 * self.width, 1)
         return nn.relu(y + self.shortcut(x, 4 * self.width))
 
@@ -72,6 +101,22 @@ ARCHITECTURES: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] 
     "resnet101": (Bottleneck, (3, 4, 23, 3)),
     "resnet152": (Bottleneck, (3, 8, 36, 3)),
 }
+VARIANTS: dict[str, tuple[str, Variant]] = {
+    **{f"{name}d": (name, Variant(d=True)) for name in ARCHITECTURES},
+    "resnext50_32x4d": ("resnet50", Variant(32, 4)),
+    "resnext50d_32x4d": ("resnet50", Variant(32, 4, d=True)),
+    "resnext101_32x4d": ("resnet101", Variant(32, 4)),
+    "resnext101_32x8d": ("resnet101", Variant(32, 8)),
+    "resnext101_32x16d": ("resnet101", Variant(32, 16)),
+    "resnext101_64x4d": ("resnet101", Variant(64, 4)),
+    "wide_resnet50_2": ("resnet50", Variant(group_width=128)),
+    "wide_resnet101_2": ("resnet101", Variant(group_width=128)),
+}
+
+
+def layout(name: str) -> tuple[type[BasicBlock | Bottleneck], tuple[int, ...], Variant]:
+    plain, variant = VARIANTS.get(name, (name, Variant()))
+    return *ARCHITECTURES[plain], variant
 
 
 class Stage(nn.Module):
@@ -97,6 +142,7 @@ class ResNet(nn.Module):
     dtype: Any = jnp.float32
     norm: ModuleDef = partial(nn.BatchNorm, momentum=0.9, epsilon=1e-5)
     conv: ModuleDef = nn.Conv
+    variant: Variant = Variant()
 
     @nn.compact
     def __call__(self, images: Array, *, train: bool) -> Array:
@@ -104,9 +150,10 @@ class ResNet(nn.Module):
         conv = partial(self.conv, use_bias=False, kernel_init=he_normal, dtype=self.dtype)
         norm = partial(self.norm, use_running_average=not train, dtype=self.dtype)
 
-        x = Stem(conv, norm, self.width, 1 if self.small_stem else 4, name="stem")(images)
+        parts = (conv, norm, self.variant)
+        x = Stem(*parts, self.width, 1 if self.small_stem else 4, name="stem")(images)
         for index, depth in enumerate(self.depths):
-            block = partial(self.block, conv, norm, self.width * 2**index)
+            block = partial(self.block, *parts, self.width * 2**index)
             x = Stage(block, depth, 2 if index else 1, name=f"stage{index + 1}")(x)
         logits = nn.Dense(self.num_classes, dtype=self.dtype, name="head")(x.mean(axis=(1, 2)))
         return logits.astype(jnp.promote_types(self.dtype, jnp.float32))

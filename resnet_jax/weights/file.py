@@ -1,4 +1,4 @@
-"""One safetensors file: writing ours, and reading ours or anyone's ResNet."""
+"""One safetensors file: writing ours, and reading ours or another library's."""
 
 import dataclasses
 import json
@@ -81,7 +81,7 @@ def read_weights(
     if metadata.get("producer") == PRODUCER:
         ours = _ours(tensors, metadata, source, build)
         return binary.as_two_classes(ours) if ours.task in ("classes", "binary") else ours
-    tensors = names.as_torchvision(tensors, source)
+    tensors = names.as_timm(tensors, source)
     architecture, count = names.recognise(tensors)
     stated = model_config.read_config(path.parent, count, source)
     variables = names.from_tensors(tensors, architecture, architecture.model(count, build), source)

@@ -12,6 +12,7 @@ import msgspec
 from input_pipeline.class_names import imagenet_classes, is_imagenet_list
 from resnet_jax.errors import InputError
 from resnet_jax.models.resnet import ARCHITECTURES
+from resnet_jax.networks import FROM_TIMM, is_convnext
 from resnet_jax.weights.pretrained import Interpolation, Preprocessing, Task
 
 CONFIG = "config.json"
@@ -32,20 +33,29 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "ViT": {"size": 224, "resample": 2},
 }
 
-_TIMM_ALIAS = re.compile(r"^(tv|ssl|swsl)_|^gluon_(?=.*_v1b$)|_v1b$|\..*")
-# Arguments of timm's ResNet that matter only in training, or that show in the tensors.
+_TIMM_ALIAS = re.compile(r"^(tv|ig|ssl|swsl|gluon)_|_v1b$|_v1(?=d$)|(_384)?_in22(k|ft1k)$|\..*")
+_KNOWN = (*ARCHITECTURES, *FROM_TIMM)
+# Arguments of timm's models that matter only in training, or that show in the tensors.
 _TIMM_HARMLESS = re.compile(
     r"drop_\w*rate|zero_init_last|bn_momentum|num_classes|layers|channels|cardinality|"
-    r"(base|stem)_width|block_reduce_first|down_kernel_size"
+    r"(base|stem)_width|block_reduce_first|down_kernel_size|"
+    r"depths|dims|conv_mlp|ls_init_value|head_init_scale"
 )
 # Any other argument must have one of these values, or be unset.
 _TIMM_PLAIN: dict[str, tuple[object, ...]] = {
     "in_chans": (3,),
     "output_stride": (32,),
     "global_pool": ("avg", "fast", "fastavg"),
+}
+_TIMM_RESNET = _TIMM_PLAIN | {
     "act_layer": ("relu",),
     "norm_layer": ("batchnorm", "batchnorm2d"),
     "bn_eps": (1e-5,),
+}
+_TIMM_CONVNEXT = _TIMM_PLAIN | {
+    "act_layer": ("gelu",),
+    "norm_layer": ("layernorm", "layernorm2d"),
+    "norm_eps": (1e-6,),
 }
 
 log = logging.getLogger(__name__)
@@ -83,13 +93,14 @@ def read_config(folder: Path, count: int, source: str) -> Stated:
 def _timm(config: dict[str, Any], source: str) -> tuple[Any, dict[str, Any]]:
     """As `resolve_data_config` and `transforms_imagenet_eval` read it."""
     arguments = {"global_pool": config.get("global_pool")} | (config.get("model_args") or {})
+    name = config["architecture"]
+    plain = _TIMM_CONVNEXT if is_convnext(name) else _TIMM_RESNET
     odd = [
         f"{key}={value}"
         for key, value in arguments.items()
-        if value and value not in _TIMM_PLAIN.get(key, ()) and not _TIMM_HARMLESS.fullmatch(key)
+        if value and value not in plain.get(key, ()) and not _TIMM_HARMLESS.fullmatch(key)
     ]
-    name = config["architecture"]
-    if odd or _TIMM_ALIAS.sub("", name) not in ARCHITECTURES:
+    if odd or _TIMM_ALIAS.sub("", name) not in _KNOWN:
         raise _not_plain(source, f"a {name} with {', '.join(odd)}" if odd else f"a {name}")
     # Older configs are flat.
     stated = {key: value for key, value in config.get("pretrained_cfg", config).items() if value}
@@ -110,6 +121,11 @@ def _timm(config: dict[str, Any], source: str) -> tuple[Any, dict[str, Any]]:
 def _transformers(
     config: dict[str, Any], stated: dict[str, Any], source: str
 ) -> tuple[Any, dict[str, Any]]:
+    if config["model_type"] == "convnext":  # its last norm has another epsilon
+        raise InputError(
+            f"{source} is transformers' ConvNeXt, and ours is timm's. Give one of those, such as "
+            "hf:timm/convnext_tiny.fb_in1k."
+        )
     for key, plain in {"model_type": "resnet", **_PLAIN}.items():
         if config.get(key, plain) != plain:
             raise _not_plain(source, f"a network with {key}={config[key]}")
@@ -183,7 +199,7 @@ def _classes(
 
 def _not_plain(source: str, what: str) -> InputError:
     return InputError(
-        f"{source} is {what}. Only the plain {', '.join(ARCHITECTURES)} can be loaded."
+        f"{source} is {what}. Only these can be loaded, unchanged: {', '.join(_KNOWN)}."
     )
 
 

@@ -10,17 +10,23 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from resnet_jax.errors import InputError
 from resnet_jax.models.initializers import Variables
 from resnet_jax.models.registry import Model, variable_shapes
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
-from resnet_jax.networks import CUSTOM
+from resnet_jax.models.resnet import ARCHITECTURES, VARIANTS, Bottleneck, layout
+from resnet_jax.networks import CUSTOM, NETWORKS
 from resnet_jax.text import first_few
+from resnet_jax.weights import convnext_names
 from resnet_jax.weights.pretrained import Architecture
 
 COUNTER = "num_batches_tracked"
 """Each PyTorch norm has one. Nothing depends on it at a fixed momentum."""
 
+FAMILIES = "a ResNet, ResNet-D, ResNeXt, Wide ResNet or ConvNeXt"
+
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _LAYERS = {"conv_skip": "downsample.0", "norm_skip": "downsample.1", "head": "fc"}
 _LAYERS |= {"conv": "conv1", "norm": "bn1"}
+_D_LAYERS = _LAYERS | {"conv_skip": "downsample.1", "norm_skip": "downsample.2"}
+_D_STEM = {"conv1": "conv1.0", "norm1": "conv1.1", "conv2": "conv1.3", "norm2": "conv1.4"}
+_D_STEM |= {"conv3": "conv1.6", "norm3": "bn1"}
 # Of DDP, Lightning and torch.compile, which may also wrap single blocks.
 _WRAPPERS = re.compile(r"^((module|_orig_mod|model)\.)+|\b_orig_mod\.")
 _BLOCK = r"^resnet\.encoder\.stages\.(\d{1,3})\.layers\.(\d{1,3})\."
@@ -34,7 +40,7 @@ def to_tensors(variables: Variables, architecture: Architecture) -> Tensors:
     if architecture.name == CUSTOM:
         named = _with_flax_names(variables)
         return {name: np.array(value, np.float32, order="C") for _, name, value in named}
-    return to_torch(variables)
+    return convnext_names.in_timms_shapes(to_torch(variables), architecture.name)
 
 
 def _with_flax_names(variables: Variables) -> list[tuple[Any, str, Any]]:
@@ -81,7 +87,7 @@ def from_tensors(
         raise InputError(
             f"{source} does not fit {architecture.name}, the nearest network:\n"
             + "\n".join(lines)
-            + "\nGive the whole weights of a plain ResNet, from torchvision, timm or transformers."
+            + f"\nGive the whole weights of {FAMILIES}, from torchvision, timm or transformers."
         )
     flat = {
         path: np.transpose(tensors[name], np.argsort(axes(leaf.ndim)).tolist()).astype(
@@ -92,50 +98,66 @@ def from_tensors(
     return {"batch_stats": {}, **unflatten_dict(flat)}
 
 
-def as_torchvision(tensors: Tensors, source: str) -> Tensors:
-    """Under torchvision's names, which are timm's too, from those of transformers or a wrapper."""
+def as_timm(tensors: Tensors, source: str) -> Tensors:
+    """Under timm's names, from those of torchvision, transformers or a wrapper."""
     renamed = {_from_transformers(_WRAPPERS.sub("", name)): t for name, t in tensors.items()}
+    renamed = convnext_names.as_timm(renamed)
     if len(renamed) < len(tensors):
         raise InputError(f"{source} holds several copies of the same layers. Keep one.")
     return renamed
 
 
 def recognise(tensors: Mapping[str, np.ndarray]) -> tuple[Architecture, int]:
-    """The ResNet that these tensors are nearest to, and its classes."""
-    found = {m[0] for name in tensors if (m := re.match(r"layer\d\.\d+\.conv\d", name))}
-
-    def distance(name: str) -> int:
-        block, depths = ARCHITECTURES[name]
-        own = {
-            f"layer{stage}.{index}.conv{conv + 1}"
-            for stage, depth in enumerate(depths, start=1)
-            for index in range(depth)
-            for conv in range(3 if block is Bottleneck else 2)
-        }
-        return len(own ^ found)
+    """The network that these tensors are nearest to, and its classes."""
 
     def size(names: tuple[str, ...], axis: int, usual: int) -> int:
         """What most of them say, so that one wrong tensor is the one that is reported."""
         sizes = [tensors[n].shape[axis] for n in names if n in tensors and tensors[n].ndim]
         return max(max(sizes, key=sizes.count, default=usual), 1)
 
+    if convnext_names.is_convnext(tensors):
+        features = size(("stem.1.weight", "stem.1.bias", "stages.0.blocks.0.norm.weight"), 0, 96)
+        classes = size(("head.fc.weight", "head.fc.bias"), 0, 1000)
+        return convnext_names.nearest(tensors, features), classes
     width = size(("bn1.weight", "bn1.bias", "conv1.weight"), 0, 64)
     small = size(("conv1.weight",), -1, 7) == 3
-    architecture = Architecture(
-        min(ARCHITECTURES, key=distance), "small" if small else "imagenet", width
-    )
+    known = [name for name in (*ARCHITECTURES, *VARIANTS) if not width % NETWORKS[name].width_step]
+    name = min(known, key=lambda name: _distance(tensors, name, width))
+    architecture = Architecture(name, "small" if small else "imagenet", width)
     return architecture, size(("fc.weight", "fc.bias"), 0, 1000)
 
 
+def _distance(tensors: Mapping[str, np.ndarray], name: str, width: int) -> tuple[int, int, bool]:
+    """From that ResNet: in its blocks, in the shapes of their 3x3s, and in its stem."""
+    block, depths, variant = layout(name)
+    found = {m[0] for key in tensors if (m := re.match(r"layer\d\.\d+\.conv\d", key))}
+    own, misshapen = set(), 0
+    for stage, depth in enumerate(depths):
+        inner = variant.inner_width(width << stage)
+        for prefix in (f"layer{stage + 1}.{index}.conv" for index in range(depth)):
+            own |= {prefix + number for number in ("123" if block is Bottleneck else "12")}
+            shape = np.shape(tensors.get(f"{prefix}2.weight", 0))
+            misshapen += shape[:2] != (inner, inner // variant.groups)
+    return len(own ^ found), misshapen, variant.d != ("conv1.0.weight" in tensors)
+
+
 def _named(variables: Variables) -> Iterator[tuple[tuple[str, ...], str, Any]]:
-    """A network that is no ResNet keeps our names for its layers."""
-    is_resnet = "stem" in variables["params"]
+    """A network that is neither a ResNet nor a ConvNeXt keeps our names for its layers."""
+    params = variables["params"]
+    is_d = "conv1" in params.get("stem", ())
     for path, value in flatten_dict(variables).items():
         _, *scopes, layer, leaf = path
-        if is_resnet:
-            layer = _LAYERS.get(layer, layer.replace("norm", "bn"))
-            scopes = [f"layer{scopes[0][5:]}", str(int(scopes[1][5:]) - 1)] if scopes[1:] else []
-        yield path, ".".join([*scopes, layer, _LEAVES.get(leaf, leaf)]), value
+        if "stem" not in params:
+            layer = ".".join([*scopes, layer])
+        elif "norm" in params:
+            layer, leaf = convnext_names.timm_name([*scopes, layer], leaf)
+        elif is_d and scopes == ["stem"]:
+            layer = _D_STEM[layer]
+        else:
+            layer = (_D_LAYERS if is_d else _LAYERS).get(layer, layer.replace("norm", "bn"))
+            if scopes[1:]:
+                layer = f"layer{scopes[0][5:]}.{int(scopes[1][5:]) - 1}.{layer}"
+        yield path, f"{layer}.{_LEAVES.get(leaf, leaf)}", value
 
 
 def _torch_axes(ndim: int) -> tuple[int, ...]:

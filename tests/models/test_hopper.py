@@ -29,7 +29,7 @@ from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
 from resnet_jax.models.layers import MomentsNorm
-from resnet_jax.models.registry import PlainResNet, variable_shapes
+from resnet_jax.models.registry import PlainModel, variable_shapes
 from resnet_jax.models.remat import Remat
 from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, ResNet
 from resnet_jax.training.compile import TrainStep
@@ -65,7 +65,7 @@ def plain(model):
     module = ResNet(
         model.block, model.depths, model.num_classes, model.width, False, model.dtype, norm
     )
-    return PlainResNet(module, True, Remat())
+    return PlainModel(module, True, Remat())
 
 
 def shapes_of(model):
