@@ -22,7 +22,7 @@ class TargetScale:
         return ((values - np.array(self.mean)) / self.deviation).astype(np.float32)
 
     def in_units(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs * np.array(self.deviation) + self.mean
+        return outputs * np.array(self.deviation) + np.array(self.mean)
 
 
 class LossWeights:

@@ -14,6 +14,7 @@ from torch import nn
 from resnet_jax.baselines.torch_model import FromPixels, build_model
 from resnet_jax.baselines.torch_step import as_graph, start_torch
 from resnet_jax.baselines.workload import LAYERS, Forward, Workload
+from resnet_jax.networks import FROM_TIMM
 
 # `torch.compile`'s mode for each of ours, and whether we then capture the call in a graph.
 _MODES = {
@@ -66,23 +67,31 @@ def _fused(conv: Any, x: torch.Tensor, skip: torch.Tensor | None = None) -> torc
 def load_folded(workload: Workload, folder: Path) -> Any:
     """The network with the weights in `LAYERS`, and without its norms."""
     model = build_model(workload.config.model, workload.num_classes).eval().requires_grad_(False)
-    layers: dict[str, list[Any]] = {
-        "conv": [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)],
-        "norm": [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)],
-    }
     with np.load(folder / LAYERS) as arrays:
-        for key, value in arrays.items():
-            kind, place, leaf = key.split("/")
-            theirs = getattr(layers[kind][int(place)], _LEAVES.get(leaf, leaf))
-            theirs.copy_(
-                torch.from_numpy(value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.T)
-            )
+        if workload.config.model.name in FROM_TIMM:
+            model.load_state_dict({name: torch.from_numpy(x) for name, x in arrays.items()})
+        else:
+            _load_in_order(model, arrays)
+    if isinstance(getattr(model, "conv1", None), nn.Sequential):  # a deep stem's last norm
+        model.conv1.append(model.bn1)
+        model.bn1 = nn.Identity()
     for parent in list(model.modules()):
         for (name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))  # timm's has a ReLU
     return model
+
+
+def _load_in_order(model: Any, arrays: Any) -> None:
+    layers: dict[str, list[Any]] = {
+        "conv": [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)],
+        "norm": [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)],
+    }
+    for key, value in arrays.items():
+        kind, place, leaf = key.split("/")
+        theirs = getattr(layers[kind][int(place)], _LEAVES.get(leaf, leaf))
+        theirs.copy_(torch.from_numpy(value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.T))
 
 
 def prepare(

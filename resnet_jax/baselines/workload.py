@@ -9,7 +9,7 @@ import numpy as np
 
 from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import InputError
-from resnet_jax.networks import BOXES_PER_IMAGE, NETWORKS
+from resnet_jax.networks import BOXES_PER_IMAGE, FROM_TIMM, NETWORKS
 from resnet_jax.timing import Method
 
 OURS = "resnet-jax"
@@ -70,8 +70,9 @@ def require_torch(config: Config | None = None, *, training: bool = True) -> Non
     """That PyTorch is installed and, given a config, can do the same mathematics."""
     if config and (reason := _why_not_torch(config, training=training)):
         raise InputError(f"The PyTorch baseline {reason}, or leave out --against torch.")
-    if config and config.model.name == "inception4" and not importlib.util.find_spec("timm"):
-        raise InputError("PyTorch's Inception v4 is timm's: make install EXTRAS=torch.")
+    name = config.model.name if config else None
+    if name in ("inception4", *FROM_TIMM) and not importlib.util.find_spec("timm"):
+        raise InputError(f"PyTorch's {name} is timm's: make install EXTRAS=torch.")
     if not all(importlib.util.find_spec(name) for name in ("torch", "torchvision")):
         raise InputError("--against torch needs the torch extra: make install EXTRAS=torch.")
 

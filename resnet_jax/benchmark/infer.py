@@ -15,7 +15,7 @@ from resnet_jax.benchmark.forward import BACK_ENDS, UNTRACED, Inference, measure
 from resnet_jax.benchmark.record import Benchmark, Progress, conditions
 from resnet_jax.cluster import child
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.networks import CUSTOM, NETWORKS, is_resnet
+from resnet_jax.networks import CUSTOM, FROM_TIMM, NETWORKS, is_resnet
 from resnet_jax.records import Count, Machine, failure
 
 BATCH_SIZES = (1, 8, 256)
@@ -149,10 +149,13 @@ def leads(results: Sequence[Inference]) -> list[Lead]:
 def _why_not(name: str, model: str, machine: Machine, why_not_hopper: str | None) -> str | None:
     if model == CUSTOM and name != OURS:
         return "it is for our own networks"
+    if name in (BACK_ENDS["cudnn"], BACK_ENDS["xla"]) and not NETWORKS[model].fused:
+        return f"{model} has only stock layers"
     if name == BACK_ENDS["hopper"]:
         return why_not_hopper
     if name == "torch-cudnn-graph" and "ROCm" in (machine.toolkit or ""):
         return "it needs cuDNN"
-    if name == "torch-cudnn-graph" and not (machine.is_cpu or is_resnet(model)):
-        return "it is for the ResNets"
+    is_plain = is_resnet(model) and model not in FROM_TIMM
+    if name == "torch-cudnn-graph" and not (machine.is_cpu or is_plain):
+        return "it is for the plain ResNets"
     return cases.skipped([name], machine).get(name)

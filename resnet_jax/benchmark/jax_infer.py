@@ -34,12 +34,16 @@ from resnet_jax.models.registry import (
     initial_variables,
     variable_shapes,
 )
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, layout
+from resnet_jax.networks import FROM_TIMM, NETWORKS, is_resnet
 from resnet_jax.records import Machine
 from resnet_jax.training.objective import normalize_images
+from resnet_jax.weights.names import to_tensors
+from resnet_jax.weights.pretrained import Architecture
 
 _IMAGES = 7  # a batch repeats them, out of step with any tile
 _RANGES = {"scale": (0.8, 1.2), "var": (0.7, 1.3), "mean": (-0.2, 0.2), "bias": (-0.2, 0.2)}
+_RANGES["layer_scale"] = (0.1, 0.3)
 _BRANCH_GAIN = 0.25
 # XLA pads a matmul's rows to a multiple of 8, which cuBLAS needs only of the channels. At batch 1
 # that would add 25 kernels to ResNet-50's 58.
@@ -67,7 +71,10 @@ def prepare(workload: Workload, folder: Path) -> tuple[Machine, str, str | None]
     with jax.default_matmul_precision("highest"):
         run = jax.jit(lambda v, x: model.apply(v, normalize_images(x)), compiler_options=options)
         np.savez(folder / SAMPLE, images=images, logits=np.asarray(run(variables, images)))
-    if not config.model.build:
+    if config.model.name in FROM_TIMM:
+        named: dict[str, Any] = to_tensors(variables, Architecture(config.model.name))
+        np.savez(folder / LAYERS, **named)
+    elif not config.model.build:
         np.savez(folder / LAYERS, **in_order(variables))
     effective = devices.effective_precision(config.precision, mesh)
     return describe_machine(mesh), effective, _why_not_hopper(workload, mesh)
@@ -84,7 +91,7 @@ def draw_variables(workload: Workload) -> Variables:
         return own | {
             "params": jax.tree.map(lambda x: x if x.any() else _noise(rng, x), own["params"])
         }
-    block, _ = ARCHITECTURES.get(config.model.name, (None, ()))
+    block = layout(config.model.name)[0] if is_resnet(config.model.name) else None
     ends_branch = ("norm3" if block is Bottleneck else "norm2", "scale") if block else None
     leaves = {}
     for path, leaf in flatten_dict(variable_shapes(model)).items():
@@ -165,7 +172,8 @@ def lower_forward(
     """
     config, device = workload.config, mesh.devices.flat[0]
     precision, size = PRECISIONS[config.precision], config.data.image_size
-    model = build_model(config, workload.num_classes, _layers(name, precision.dtype, device))
+    layers = _layers(name if NETWORKS[config.model.name].fused else FLAX, precision.dtype, device)
+    model = build_model(config, workload.num_classes, layers)
 
     def forward(_: Array, images: Array, weights: Variables = variables) -> Any:
         return model.apply(weights, normalize_images(images))
@@ -206,7 +214,7 @@ def _why_not_hopper(workload: Workload, mesh: Mesh) -> str | None:
     if not devices.hopper_card(mesh.devices.flat[0]):
         return "it needs an H100 or an H200"
     if ARCHITECTURES.get(config.model.name, (None,))[0] is not Bottleneck:
-        return "it is for ResNet-50 and the deeper ones"
+        return "it is for the plain ResNet-50 and the deeper ones"
     return "the tensor cores have no fp32" if config.precision == "fp32" else None
 
 

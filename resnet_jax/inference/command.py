@@ -75,8 +75,10 @@ def add_parser(commands: Any) -> None:
     _add_batch_size(parser)
     cli.add_overwrite_argument(parser)
 
-    parser = _add(commands, "export", run_export, "Write weights to a file that PyTorch loads.")
-    parser.add_argument("out", type=Path, metavar="OUT.safetensors", help="the file to write")
+    parser = _add(commands, "export", run_export, "Write a model for PyTorch, or as ONNX.")
+    parser.add_argument(
+        "out", type=Path, metavar="OUT", help="the file to write: NAME.safetensors or NAME.onnx"
+    )
     cli.add_overwrite_argument(parser)
 
 
@@ -219,26 +221,30 @@ def run_predict(args: argparse.Namespace) -> int:
     return int(bool(record["unreadable"]))
 
 
-def export_path(args: argparse.Namespace) -> Path:
+def export_path(args: argparse.Namespace, endings: tuple[str, ...] = (".safetensors",)) -> Path:
     """The file to write, if it may be written."""
     out = Path(os.path.expanduser(args.out))
-    if out.suffix != ".safetensors" or out.is_dir():
+    if out.suffix not in endings or out.is_dir():
         order = " The weights to read come first." if _looks_like_weights(str(out)) else ""
-        raise InputError(f"The name of the file to write must end in .safetensors: {out}.{order}")
+        ending = " or ".join(endings)
+        raise InputError(f"The name of the file to write must end in {ending}: {out}.{order}")
     source = cli.user_path(args.weights)
     guard = Guard(args.overwrite, paths.files_of_weights(source), paths.saves_in(source))
-    guard.check(out, "OUT.safetensors")
+    guard.check(out, f"OUT{out.suffix}")
     return out
 
 
 def run_export(args: argparse.Namespace) -> int:
-    out = export_path(args)
+    out = export_path(args, (".safetensors", ".onnx"))
     from resnet_jax.weights.file import write_weights
+    from resnet_jax.weights.onnx_file import require_onnx, write_onnx
 
+    if is_onnx := out.suffix == ".onnx":
+        require_onnx()
     trained = _load(args)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_weights(trained, out)
+        (write_onnx if is_onnx else write_weights)(trained, out)
     except OSError as error:
         raise paths.cannot_write(out, error) from None
     log.info(f"Wrote {out}: {trained.architecture.name}, {len(trained.classes):,} classes.")

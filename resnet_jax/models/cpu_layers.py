@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from resnet_jax.kernels.cpu.conv import collapses, conv, conv_of_small_map
+from resnet_jax.kernels.cpu.grouped import by_groups, depthwise
 from resnet_jax.kernels.cpu.max_pool import max_pool
 from resnet_jax.kernels.cpu.norm import batch_norm
 from resnet_jax.kernels.max_pool import Window
@@ -28,9 +29,17 @@ class CpuLayers(FastLayers):
         )
 
 
-def plain_conv(x: Array, kernel: Array, strides: Any, *rest: Any, **options: Any) -> Array:
-    """`conv_general_dilated` for the plain models, whose kernels are square."""
-    is_padded = rest[0][0] == (len(kernel) // 2,) * 2
-    if is_padded and x.shape[-1] == kernel.shape[2] and collapses(x, kernel, strides[0]):
-        return conv_of_small_map(x, kernel, strides[0])
-    return jax.lax.conv_general_dilated(x, kernel, strides, *rest, **options)
+def plain_conv(
+    x: Array, kernel: Array, strides: Any, padding: Any, *, train: bool, **options: Any
+) -> Array:
+    """`conv_general_dilated` for the plain models, whose kernels and strides are square."""
+    channels, stride = kernel.shape[2], strides[0]
+    if padding[0] == (len(kernel) // 2,) * 2:
+        if channels == x.shape[-1]:
+            if collapses(x, kernel, stride):
+                return conv_of_small_map(x, kernel, stride)
+        elif channels == stride == 1 and x.shape[-1] == kernel.shape[3]:
+            return depthwise(x, kernel)
+        elif train:  # only XLA's gradient is slow
+            return by_groups(x, kernel, stride)
+    return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)

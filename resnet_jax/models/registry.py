@@ -97,7 +97,7 @@ def for_platform(model: Model, platform: str) -> Model:
     """On a CPU, a plain model convolves its smallest maps, and its groups, in other forms."""
     if platform != "cpu" or not isinstance(model, PlainModel):
         return model
-    conv = partial(nn.Conv, conv_general_dilated=plain_conv)
+    conv = partial(nn.Conv, conv_general_dilated=partial(plain_conv, train=model.train))
     return dataclasses.replace(model, module=model.module.clone(conv=conv))
 
 

@@ -46,26 +46,21 @@ _CONVERT = (
 _TYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 
 
+def describe(trained: PretrainedModel, *others: str) -> dict[str, str]:
+    """The fields that any user of the model needs, and those `others`, each as JSON."""
+    keys = ("architecture", "task", "classes", "class_names", "preprocessing", *others)
+    # Not msgspec's encoder: a class is named after a folder, whose name may be any bytes.
+    return {key: json.dumps(getattr(trained, key), default=dataclasses.asdict) for key in keys}
+
+
 def write_weights(trained: PretrainedModel, path: Path) -> None:
     """The file appears whole or not at all. Raises `OSError`."""
-    described = {
-        "architecture": trained.architecture,
-        "classes": trained.classes,
-        "class_names": trained.class_names,
-        "preprocessing": trained.preprocessing,
-        "holdout": trained.holdout,
-        "task": trained.task,
-        "seen": trained.seen,
-    }
-    if any(trained.columns):
-        described["columns"] = trained.columns
-    if trained.target_scale:
-        described["target_scale"] = trained.target_scale
     metadata = {"format": "pt", "producer": PRODUCER, "format_version": str(FORMAT_VERSION)}
-    # Not msgspec's encoder: a class is named after a folder, whose name may be any bytes.
-    metadata |= {
-        key: json.dumps(value, default=dataclasses.asdict) for key, value in described.items()
-    }
+    metadata |= describe(trained, "holdout", "seen")
+    if any(trained.columns):
+        metadata |= describe(trained, "columns")
+    if trained.target_scale:
+        metadata |= describe(trained, "target_scale")
     data = safetensors.numpy.save(
         names.to_tensors(binary.stored_variables(trained), trained.architecture), metadata
     )

@@ -39,7 +39,7 @@ _KNOWN = (*ARCHITECTURES, *FROM_TIMM)
 _TIMM_HARMLESS = re.compile(
     r"drop_\w*rate|zero_init_last|bn_momentum|num_classes|layers|channels|cardinality|"
     r"(base|stem)_width|block_reduce_first|down_kernel_size|"
-    r"depths|dims|conv_mlp|ls_init_value|head_init_scale"
+    r"stem_type|avg_down|depths|dims|conv_mlp|ls_init_value|head_init_scale"
 )
 # Any other argument must have one of these values, or be unset.
 _TIMM_PLAIN: dict[str, tuple[object, ...]] = {

@@ -177,7 +177,7 @@ TIMM = {
             {"model_args": {"num_classes": 3, "output_stride": 8}},
             "resnet18 with output_stride=8\\.",
         ),
-        ({"model_args": {"avg_down": True}}, "avg_down=True"),
+        ({"model_args": {"aa_layer": "avg"}}, "aa_layer=avg"),
         ({"global_pool": "max"}, "global_pool=max"),
     ],
 )
