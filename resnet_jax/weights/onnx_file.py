@@ -1,8 +1,10 @@
 """A trained model as one ONNX file."""
 
+import contextlib
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,6 +14,9 @@ from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
 from resnet_jax.weights.file import PRODUCER, describe
 from resnet_jax.weights.pretrained import PretrainedModel
+
+if TYPE_CHECKING:
+    from resnet_jax.weights.onnx_graph import Graph
 
 INPUT, OUTPUT, BATCH = "images", "logits", "batch"
 LARGEST_CONTENT = 2**31 - 2**20  # a protocol buffer ends at 2 GiB, with its framing
@@ -26,16 +31,9 @@ def write_onnx(trained: PretrainedModel, path: Path) -> None:
     """The file appears whole or not at all. Raises `OSError`."""
     from onnx import TensorProto, helper
 
-    from resnet_jax.weights.onnx_graph import OPSET, Graph, Unsupported, Value
+    from resnet_jax.weights.onnx_graph import OPSET
 
-    (batch,), size = jax.export.symbolic_shape(BATCH), trained.preprocessing.size
-    graph, images = Graph(batch, INPUT), Value(INPUT, (0, 1, 2, 3))
-    try:
-        program = _trace(trained, jax.ShapeDtypeStruct((batch, 3, size, size), np.float32))
-        (logits,) = graph.convert(program, *jax.tree.leaves(trained.variables), images)
-    except Unsupported as error:
-        raise _cannot_convert(f"it uses {error}") from None
-    graph.nodes.append(helper.make_node("Identity", [graph.tensor(logits)], [OUTPUT]))
+    graph, size = _convert(trained), trained.preprocessing.size
     metadata, parts = describe(trained), (*graph.nodes, *graph.constants)
     if sum(part.ByteSize() for part in parts) + len(str(metadata)) > LARGEST_CONTENT:
         raise _cannot_convert("it is over the format's limit of 2 GiB")
@@ -55,8 +53,12 @@ def write_onnx(trained: PretrainedModel, path: Path) -> None:
     paths.write_bytes(path, model.SerializeToString(), durable=True)
 
 
-def _trace(trained: PretrainedModel, images: jax.ShapeDtypeStruct) -> Any:
+def _convert(trained: PretrainedModel) -> "Graph":
+    from resnet_jax.weights.onnx_graph import Graph, Unsupported
+
     model, view = trained.model(), trained.preprocessing
+    (batch,) = jax.export.symbolic_shape(BATCH)
+    images = jax.ShapeDtypeStruct((batch, 3, view.size, view.size), np.float32)
 
     def logits(variables: Any, images: Array) -> Any:
         mean, std = (np.array(values, np.float32) for values in (view.mean, view.std))
@@ -65,11 +67,17 @@ def _trace(trained: PretrainedModel, images: jax.ShapeDtypeStruct) -> Any:
     def one_by_one(variables: Any, images: Array) -> Any:
         return jax.vmap(lambda image: logits(variables, image[None])[0])(images)
 
+    def graph_of(function: Callable[..., Any]) -> Graph:
+        program = jax.make_jaxpr(function)(trained.variables, images)
+        return Graph.of(program, jax.tree.leaves(trained.variables), INPUT, OUTPUT)
+
+    # A user's network may need the batch's size as a number, as `len` and some indexing do.
+    with contextlib.suppress(TypeError, jax.errors.InconclusiveDimensionOperation, Unsupported):
+        return graph_of(logits)
     try:
-        return jax.make_jaxpr(logits)(trained.variables, images)
-    except (TypeError, jax.errors.InconclusiveDimensionOperation):
-        # A user's network may need the batch's size as a number, as `len` does.
-        return jax.make_jaxpr(one_by_one)(trained.variables, images)
+        return graph_of(one_by_one)
+    except Unsupported as error:
+        raise _cannot_convert(f"it uses {error}") from None
 
 
 def _cannot_convert(reason: str) -> InputError:

@@ -14,7 +14,6 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 OPSET = 17
 
-_CHANNELS_FIRST = (0, 3, 1, 2)
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _ELEMENTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "max", "min", "pow", "neg")},
@@ -46,6 +45,15 @@ class Graph:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self.batch, self.source = batch, source
+
+    @classmethod
+    def of(cls, program: Any, weights: Sequence[Any], source: str, result: str) -> "Graph":
+        """From a jaxpr that takes the weights and then one batch, and gives one array."""
+        shape = program.in_avals[-1].shape
+        graph = cls(shape[0], source)
+        (output,) = graph.convert(program, *weights, Value(source, tuple(range(len(shape)))))
+        graph.nodes.append(helper.make_node("Identity", [graph.tensor(output)], [result]))
+        return graph
 
     def convert(self, program: Any, *inputs: Operand) -> list[Operand]:
         """The outputs of a jaxpr, closed or not."""
@@ -173,14 +181,18 @@ class Graph:
         return Value(name, tuple(of_output))
 
     def pool(self, kind: str, params: Any, x: Value, **attributes: Any) -> Value:
-        size, strides = params["window_dimensions"], params["window_strides"]
-        ones = (*size[::3], *strides[::3], *params["base_dilation"], *params["window_dilation"])
-        if len(size) != 4 or max(ones) > 1 or any(_pads(params["padding"][::3])):
-            raise Unsupported("a pool that is not over height and width")
-        attributes |= {"kernel_shape": size[1:3], "strides": strides[1:3]}
-        attributes |= {"pads": _pads(params["padding"][1:3])}
-        name = self.node(kind, self.tensor(x, _CHANNELS_FIRST), **attributes)
-        return Value(name, _CHANNELS_FIRST)
+        """The first axis and the last are not pooled, and so stand for batch and channels."""
+        windows = zip(
+            params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+        )
+        first, *spatial, last = windows
+        dilation = max(*params["base_dilation"], *params["window_dilation"])
+        if not first == last == (1, 1, (0, 0)) or dilation > 1:
+            raise Unsupported("a pool that is dilated, or not over height and width")
+        sizes, strides, padding = zip(*spatial, strict=True)
+        attributes |= {"kernel_shape": sizes, "strides": strides, "pads": _pads(padding)}
+        order = (0, len(spatial) + 1, *range(1, len(spatial) + 1))
+        return Value(self.node(kind, self.tensor(x, order), **attributes), order)
 
     def _reduce_window_max(self, equation: Any, x: Value) -> Value:
         return self.pool("MaxPool", equation.params, x)

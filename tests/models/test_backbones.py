@@ -1,6 +1,7 @@
 """The networks that are timm's, against timm's own."""
 
 import json
+from functools import partial
 from unittest import mock
 
 import jax
@@ -11,11 +12,11 @@ from resnet_jax.config import Config, ModelConfig, check, override
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
 from resnet_jax.models import convnext, resnet
+from resnet_jax.models.cpu_layers import plain_conv
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.registry import (
     build_model,
     count_blocks,
-    for_platform,
     initial_variables,
     variable_shapes,
 )
@@ -65,7 +66,9 @@ def test_each_name_is_recognised_from_timms_shapes(timm, torch):
             torch.device("meta"),
             mock.patch("timm.models.convnext.named_apply"),
             mock.patch("timm.models.resnet.ResNet.init_weights"),
-            mock.patch.multiple(torch.nn.init, kaiming_uniform_=mock.DEFAULT, uniform_=mock.DEFAULT),
+            mock.patch.multiple(
+                torch.nn.init, kaiming_uniform_=mock.DEFAULT, uniform_=mock.DEFAULT
+            ),
         ):
             state = timm.create_model(name, num_classes=3).state_dict()
         tensors = {key: np.broadcast_to(0, tensor.shape) for key, tensor in state.items()}
@@ -110,12 +113,17 @@ def test_weights_logits_and_gradients_are_timms(
     images = torch.tensor(IMAGES).permute(0, 3, 1, 2)
     with jax.default_matmul_precision("highest"):
         logits = jax.jit(trained.model().apply)(trained.variables, np.float32(IMAGES))
-    assert_trees_close(logits, peer.double().eval()(images).detach().numpy(), 1e-5)
+    assert_trees_close(logits, peer.eval()(images.float()).detach().numpy(), 1e-5)
 
     plan = plan_kernels(config, platform, 1)
     assert plan.name == kernels
-    model = build_model(config, 3, plan.layers(np.float64), Remat(2))
-    model = for_platform(model.clone(dtype=np.float64) if kernels == "xla" else model, platform)
+    model = build_model(config, 3, plan.layers(np.float32), Remat(3))
+    if kernels == "reference":  # autodiff gives the gradient of what was just compared
+        program = jax.make_jaxpr(partial(model.apply, mutable="batch_stats"))
+        equations = program(trained.variables, np.float32(IMAGES)).eqns
+        assert sum(e.primitive.name == "custom_vjp_call" for e in equations) == 3
+        return
+    model = model.clone(dtype=np.float64)
     with jax.enable_x64():
         variables = jax.tree.map(np.float64, trained.variables)
 
@@ -124,9 +132,27 @@ def test_weights_logits_and_gradients_are_timms(
             return (logits**2).sum()
 
         grads = jax.device_get(jax.jit(jax.grad(loss))(variables["params"]))
-    (peer.train()(images) ** 2).sum().backward()
+    (peer.double().train()(images) ** 2).sum().backward()
     expected = {key: parameter.grad.numpy() for key, parameter in peer.named_parameters()}
     assert_trees_close(names.to_tensors({"params": grads}, trained.architecture), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("size", "groups", "stride"), [(3, 2, 2), (7, 6, 1)])
+def test_a_cpus_loop_over_groups_is_xlas_convolution(size, groups, stride):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.standard_normal(s, "f") for s in ((2, 5, 8, 6), (size, size, 6 // groups, 6)))
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": groups}
+
+    def results(conv, *operands):
+        def run(x, kernel):
+            return conv(x, kernel, (stride,) * 2, [(size // 2,) * 2] * 2, **options)
+
+        y, pull = jax.vjp(run, *operands)
+        return y, pull(y)
+
+    forms = (partial(plain_conv, train=True), jax.lax.conv_general_dilated)
+    with jax.default_matmul_precision("highest"):
+        assert_trees_close(*(jax.jit(partial(results, f))(x, kernel) for f in forms), 1e-5)
 
 
 def test_torchvisions_convnext_gives_its_logits(shallow, torch, tmp_path):
@@ -149,7 +175,7 @@ _NARROW = {"channels": (2, 4, 8, 16), "stem_width": 1}
 @pytest.mark.parametrize(
     ("name", "options", "stated", "refusal"),
     [
-        ("resnet50c", _NARROW, None, "Extra: layer1.0.downsample.0"),
+        ("resnet50c", _NARROW, None, "Missing: layer1.0.downsample.2"),
         ("convnextv2_atto", {"dims": (5, 10, 20, 40)}, None, "Missing: stages.0.blocks.0.gamma"),
         ("convnext_tiny_hnf", {"dims": (5, 10, 20, 40)}, None, "Extra: norm_pre"),
         ("resnetaa50d", _NARROW, {}, "is a resnetaa50d"),  # its tensors are those of resnet50d
