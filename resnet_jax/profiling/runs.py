@@ -17,12 +17,14 @@ from resnet_jax.gpu.sensors import SYSTEM_LOG, SYSTEM_LOG_VERSION, Usage, mean_u
 from resnet_jax.profiling import remedies
 from resnet_jax.storage import store
 from resnet_jax.storage.paths import RUN_CONFIG, RUN_CONFIG_VERSION
+from resnet_jax.training.history import CRITERIA, Criterion
 from resnet_jax.training.record import RunRecord
 
 MAX_BYTES = 2**28
 _WAITING_PERCENT = 5
 _COLUMNS = ("epoch", "lr", "train_loss", "train_acc", "val_loss", "val_acc", "epoch_time_s")
 _COLUMNS_OF_SPEED = ("images_per_sec", "data_wait_percent", "step")
+_OF_THE_TASK = ("val_balanced_accuracy", "val_macro_f1", "val_auc", "val_mae", "val_r2")
 _USAGE = [field.name for field in dataclasses.fields(Usage)]
 
 
@@ -69,11 +71,12 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
         given["kernels"], changes = resolved["kernels"], list(map(str, resolved.get("changes", ())))
         given["epochs"] = int(given["epochs"])
         best_from = int(resolved.get("best_from", 0))
+        criterion = CRITERIA[resolved.get("best_by", "top1")]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or not a run's: {error!r}.") from None
     epochs = _epochs(folder / "training_log.csv")
     starts, usage = _system(folder / SYSTEM_LOG)
-    verdict = _verdict(epochs[best_from:], given, usage)
+    verdict = _verdict(epochs[best_from:], criterion, given, usage)
     if not (finished := len(epochs) >= given["epochs"] or _has_stopped_early(folder)):
         verdict = f"Unfinished: {len(epochs):,} of {given['epochs']:,} epochs are done. {verdict}"
     # The oldest format has no checksums, and a folder with a suffix is being written or deleted.
@@ -97,13 +100,16 @@ def _has_stopped_early(folder: Path) -> bool:
     return max(records, default=(0, False))[1]
 
 
-def _verdict(epochs: list[dict[str, float]], given: dict[str, Any], rows: list[Any]) -> str:
+def _verdict(
+    epochs: list[dict[str, float]], criterion: Criterion, given: dict[str, Any], rows: list[Any]
+) -> str:
     if not epochs:
         return "No epoch has finished yet."
-    best, warm = max(reversed(epochs), key=lambda row: row["val_acc"]), epochs[1:] or epochs
+    best = max(reversed(epochs), key=lambda r: (math.isfinite(r["val_loss"]), criterion.merit(r)))
+    figure, warm = criterion.describe(best).replace(":", ""), epochs[1:] or epochs
     rate, waiting = (statistics.median(row[key] for row in warm) for key in _COLUMNS_OF_SPEED[:2])
     usage = mean_usage([Usage(*(row[key] for key in _USAGE)) for row in rows], statistics.median)
-    text = f"Best top-1 {best['val_acc']:.2f}% at epoch {best['epoch']:g}, at {rate:,.0f} images/s."
+    text = f"Best {figure} at epoch {best['epoch']:g}, at {rate:,.0f} images/s."
     if waiting >= _WAITING_PERCENT:
         text += f" It waits for data {waiting:.0f}% of the time. {remedies.feeding(given, usage)}"
     return f"{text} {remedies.cite(usage)}".strip()
@@ -113,7 +119,8 @@ def _epochs(path: Path) -> list[dict[str, float]]:
     epochs: list[dict[str, float]] = []
     for line, row in _rows(path):
         epochs.append({})
-        for column in _COLUMNS + _COLUMNS_OF_SPEED:
+        its_own = [column for column in _OF_THE_TASK if row.get(column, "nan") != "nan"]
+        for column in (*_COLUMNS, *_COLUMNS_OF_SPEED, *its_own):
             try:
                 epochs[-1][column] = float(row[column])
             except (KeyError, ValueError):

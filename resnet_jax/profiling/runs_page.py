@@ -1,6 +1,7 @@
 """Training runs, side by side, as a document."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,16 @@ _MOST_SAMPLES = 1500
 _BY_EPOCH = {
     "loss": ("Loss", "", {"val_loss": "validation", "train_loss": "training"}),
     "accuracy": ("Top-1 accuracy", "%", {"val_acc": "validation", "train_acc": "training"}),
+    "balanced-accuracy": ("Balanced accuracy", "%", {"val_balanced_accuracy": "validation"}),
+    "macro-f1": ("Macro F1", "%", {"val_macro_f1": "validation"}),
+    "auc": ("AUC", "%", {"val_auc": "validation"}),
+    "mae": ("Mean absolute error", "", {"val_mae": "validation"}),
     "rate": ("Learning rate", "", {"lr": ""}),
     "throughput": ("Throughput", "images/s", {"images_per_sec": ""}),
     "waiting": ("Waiting for data", "% of the time", {"data_wait_percent": ""}),
 }
+_METRICS = dict.fromkeys(("val_acc", "val_balanced_accuracy", "val_macro_f1", "val_auc"), ".2f")
+_METRICS |= {"val_mae": ".4g", "val_r2": ".3f"}
 _BY_TIME = {
     "cpu": ("CPU", "cores", {"cpu_cores_used": "used", "cpu_cores": "given"}),
     "gpu-utilisation": ("GPU utilisation", "%", {"gpu_util_percent": ""}),
@@ -53,11 +60,16 @@ def runs_document(runs: list[TrainingRun]) -> Document:
     if differing := [row for row in values if len(set(row[1:])) > 1]:
         headings = {"setting ": ""} | {run.name: "" for run in runs}
         document.tables.append(Table("settings", "Settings that differ", headings, differing))
-    forms = {"epoch": "g", "lr": ".2e", "train_loss": ".4f", "val_loss": ".4f", "val_acc": ".2f"}
+    forms = {"epoch": "g", "lr": ".2e", "train_loss": ".4f", "val_loss": ".4f"}
+    forms |= {k: form for k, form in _METRICS.items() if any(_has(run.epochs, k) for run in runs)}
     forms |= {"images_per_sec": ",.0f"}
-    rows = [(run.name, *(row[key] for key in forms)) for run in runs for row in run.epochs]
+    rows = [(run.name, *map(row.get, forms)) for run in runs for row in run.epochs]
     document.tables.append(Table("epochs", "Epochs", {"run": ""} | forms, rows))
     return document
+
+
+def _has(rows: list[Any], column: str) -> bool:
+    return any(row.get(column) is not None and not math.isnan(row[column]) for row in rows)
 
 
 def _label(run: TrainingRun) -> str:
@@ -76,8 +88,8 @@ def _series(run: TrainingRun, colour: str, x_key: str, columns: dict[str, str]) 
     rows, name = rows[:: 1 + len(rows) // _MOST_SAMPLES], printable(_label(run))
     x, found = [row[x_key] for row in rows], []
     for number, (column, label) in enumerate(columns.items()):
-        if any(row[column] is not None for row in rows):
-            y = [row[column] for row in rows]
+        if _has(rows, column):
+            y = [row.get(column) for row in rows]
             legend = f"{name}, {label}" if label else name
             found.append(Series(legend, "dashes" if number else "line", colour, x, y))
     if found and run.interruptions and "images_per_sec" in columns:
