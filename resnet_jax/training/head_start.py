@@ -21,6 +21,7 @@ from resnet_jax.gpu.allocator import card_bytes, limited_mesh
 from resnet_jax.gpu.compiler import enable_compile_cache
 from resnet_jax.storage import paths
 from resnet_jax.training.compile import TrainStep
+from resnet_jax.training.objective import Objective
 from resnet_jax.training.selection import label_columns
 
 _PATIENCE_SECONDS = 3
@@ -43,7 +44,7 @@ def compile_while_indexing(config: Config, cluster: Cluster, classes: int | None
         mesh = limited_mesh(config)
         enable_compile_cache()
         with contextlib.suppress(Error), devices.memory_advice(config):
-            step = TrainStep(config, classes, mesh)
+            step = TrainStep(config, classes, mesh, objective=Objective.of(config, "classes"))
             if cluster.share(indexer and not child.wait([indexer], _PATIENCE_SECONDS)):
                 log.info(f"Compiling while {root} is indexed...")
                 step.compile_run(step.shard(step.initial_state()), [config.train_size])

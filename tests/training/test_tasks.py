@@ -38,18 +38,18 @@ from tests.training.test_custom_parts import config_with, squared
 
 
 class Colour(nn.Module):
-    """Linear in the mean colour, so NumPy can follow it."""
+    """Linear in one pixel at the left edge, so NumPy can follow it."""
 
     outputs: int
     dtype: type
 
     @nn.compact
     def __call__(self, images, train):
-        return nn.Dense(self.outputs, name="head")(images.mean(axis=(1, 2)))
+        return nn.Dense(self.outputs, name="head")(images[:, images.shape[1] // 2, 0])
 
 
 def outputs_of(params, images):
-    return images.mean(axis=(1, 2)) @ params["head"]["kernel"] + params["head"]["bias"]
+    return images[:, images.shape[1] // 2, 0] @ params["head"]["kernel"] + params["head"]["bias"]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_a_sweep_over_several_labels_ranks_by_its_metric(table, tmp_path):
     config = config_for(
         table, tmp_path, "red,green", epochs=2, data__balance="loss", data__crop="letterbox"
     )
-    members = expand(override(config, {"best_by": "macro_f1"}), {"optimizer.lr": [1e-6, 3.0]})
+    members = expand(override(config, {"best_by": "macro_f1"}), {"optimizer.lr": [1e-6, 0.3]})
     result = sweep(members, tmp_path, Options(strategy="vectorised"))
     trained = load_pretrained(str(tmp_path / "members" / "1"), build=Colour)
     true, logits = validated(trained, table, (4, 5))
