@@ -71,7 +71,8 @@ def _read_run(folder: Path, name: str) -> TrainingRun:
         given["kernels"], changes = resolved["kernels"], list(map(str, resolved.get("changes", ())))
         given["epochs"] = int(given["epochs"])
         best_from = int(resolved.get("best_from", 0))
-        criterion = CRITERIA[resolved.get("best_by", "top1")]
+        given["best_by"] = resolved.get("best_by", "top1")
+        criterion = CRITERIA[given["best_by"]]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or not a run's: {error!r}.") from None
     epochs = _epochs(folder / "training_log.csv")

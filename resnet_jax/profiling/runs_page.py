@@ -9,6 +9,7 @@ import numpy as np
 from resnet_jax.profiling.runs import TrainingRun
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
 from resnet_jax.text import first_few, printable
+from resnet_jax.training.history import CRITERIA
 
 _MOST_SAMPLES = 1500
 # A figure's title, its unit, and its columns: the first drawn solid, the second dashed.
@@ -23,8 +24,6 @@ _BY_EPOCH = {
     "throughput": ("Throughput", "images/s", {"images_per_sec": ""}),
     "waiting": ("Waiting for data", "% of the time", {"data_wait_percent": ""}),
 }
-_METRICS = dict.fromkeys(("val_acc", "val_balanced_accuracy", "val_macro_f1", "val_auc"), ".2f")
-_METRICS |= {"val_mae": ".4g", "val_r2": ".3f"}
 _BY_TIME = {
     "cpu": ("CPU", "cores", {"cpu_cores_used": "used", "cpu_cores": "given"}),
     "gpu-utilisation": ("GPU utilisation", "%", {"gpu_util_percent": ""}),
@@ -61,7 +60,9 @@ def runs_document(runs: list[TrainingRun]) -> Document:
         headings = {"setting ": ""} | {run.name: "" for run in runs}
         document.tables.append(Table("settings", "Settings that differ", headings, differing))
     forms = {"epoch": "g", "lr": ".2e", "train_loss": ".4f", "val_loss": ".4f"}
-    forms |= {k: form for k, form in _METRICS.items() if any(_has(run.epochs, k) for run in runs)}
+    for key in ("val_acc", "val_r2", *(CRITERIA[run.settings["best_by"]].column for run in runs)):
+        if any(_has(run.epochs, key) for run in runs):
+            forms.setdefault(key, ".2f")
     forms |= {"images_per_sec": ",.0f"}
     rows = [(run.name, *map(row.get, forms)) for run in runs for row in run.epochs]
     document.tables.append(Table("epochs", "Epochs", {"run": ""} | forms, rows))
