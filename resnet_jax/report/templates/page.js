@@ -59,12 +59,12 @@ function draw(figure) {
   };
   const bars = figure.series.filter((series) => series.style === "bars").length;
   const layout = {
-    height: rows ? 130 + Math.max(26, 11 * bars) * rows : figure.logarithmic ? 440 : figure.square ? 500 : 300,
+    height: rows ? 130 + Math.max(26, 11 * bars) * rows : figure.logarithmic ? 440 : figure.square ? 540 : 300,
     margin: { l: 10, r: 10, t: 30, b: 10 },
     xaxis: axis(figure.x_title, "x"),
     yaxis: { ...axis(figure.y_title, "y"), ...(rows ? named : figure.square ? {} : { rangemode: "tozero" }) },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 0, ...(figure.square ? { y: -0.16, yanchor: "top" } : { y: 1, yanchor: "bottom" }) },
     hovermode: "closest",
     hoverlabel: { namelength: -1 },
   };
