@@ -1,6 +1,7 @@
 """`evaluate`: how well trained weights do on labelled images."""
 
 import io
+import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -99,7 +100,7 @@ def thumbnail(split: Split, index: int) -> bytes:
 
 
 def _in_words(label: np.ndarray, names: Sequence[str]) -> str:
-    return "; ".join(names[n] for n in np.flatnonzero(label)) if label.ndim else names[int(label)]
+    return "; ".join(itertools.compress(names, label)) if label.ndim else names[int(label)]
 
 
 def _losses(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from resnet_jax.inference.intervals import Intervals
@@ -115,10 +116,7 @@ class Evaluation:
         fields: dict[str, Any] = {"task": self.task, f"{self.unit}s": len(self.true)}
         fields |= self.metrics.overall | ({} if self.loss is None else {"loss": self.loss})
         fields |= {"intervals": self.intervals.bounds, "groups": self.intervals.groups}
-        fields |= {"split": self.split} | {
-            name: dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value
-            for name, value in self.conditions.items()
-        }
+        fields |= {"split": self.split} | msgspec.to_builtins(self.conditions)
         if self.task == "regression":
             fields["targets"] = [{"name": name} | figures(n) for n, name in enumerate(self.names)]
         else:

@@ -97,7 +97,7 @@ def _verdicts(record: Evaluation) -> list[str]:
         lines = [["macro_f1", "auc", "average_precision"]]
     else:  # errors in different units have no telling mean
         lines = [["mae", "r2"] if len(record.names) == 1 else ["r2"]]
-    verdicts = []
+    verdicts: list[str] = []
     for line in lines:
         parts = [_figure(record, n, interval=n == line[0]) for n in line if n in _defined(record)]
         if not verdicts and record.loss is not None:

@@ -136,8 +136,9 @@ def regression_plots(record: Evaluation) -> list[Figure]:
     return figures
 
 
-def _thinned(curve: Curve) -> list[list[float]]:
+def _thinned(curve: Curve) -> tuple[list[float], list[float]]:
     """Without the points that no screen could tell from the one before."""
     points = np.stack(curve)
     moves = np.diff(np.round(points * _MOST_POINTS), prepend=-1).any(axis=0)
-    return points[:, moves].round(5).tolist()
+    x, y = points[:, moves].round(5).tolist()
+    return x, y
