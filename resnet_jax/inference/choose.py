@@ -1,5 +1,6 @@
-"""Which of a folder's images `evaluate` scores: never a training split, unless asked."""
+"""Which of a data set's images `evaluate` scores: never a training split, unless asked."""
 
+import contextlib
 import logging
 
 import numpy as np
@@ -8,9 +9,11 @@ from input_pipeline.errors import DataError
 from input_pipeline.fingerprint import Seen, digests, evenly_spaced, index_fingerprint
 from input_pipeline.index import Split
 from input_pipeline.layouts.classes import Found, Labelled, assemble, some
+from input_pipeline.layouts.identical import with_identical_joined
 from input_pipeline.layouts.splits import ALL
 from resnet_jax.errors import InputError
 from resnet_jax.inference.classes import match_classes, number_classes
+from resnet_jax.storage import paths
 from resnet_jax.weights.pretrained import PretrainedModel
 
 _NAMES = {"train": "the training split", "val": "the validation split", "test": "the test split"}
@@ -45,7 +48,8 @@ def choose_images(
         _labels(found, labelled, trained, by_number),
         trained.preprocessing.pixel_range,
     )
-    split = Split(labelled.records, labels, pixel_range, labelled.digests, labelled.groups)
+    groups = labelled.groups if found.columns.group else None
+    split = Split(labelled.records, labels, pixel_range, labelled.digests, groups)
     if held_out:
         return split, _with_its_leak(split, what, trained.seen, asked=bool(asked))
     return _without_a_split(found, split, trained, asked)
@@ -70,12 +74,16 @@ def _labels(
     if labelled.values is None:
         return np.array([outputs[name] for name in labelled.classes], np.int32)
     places = [outputs[name] for name in names]
-    if sorted(places) != list(range(len(trained.classes))):
+    # A label that no cell lists is absent. One that lacks its column is unknown.
+    are_columns = ",".join(names) == found.columns.target
+    if len(set(places)) < (max(len(trained.classes), len(names)) if are_columns else len(names)):
         raise InputError(
             f"The model gives {some(trained.classes)}, but {found.root} has {some(names)}. Give a "
             "column for each with --target."
         )
-    return labelled.values[:, np.argsort(places)]
+    values = np.zeros((len(labelled.values), len(trained.classes)), np.float32)
+    values[:, places] = labelled.values
+    return values
 
 
 def _with_its_leak(split: Split, what: str, seen: Seen | None, *, asked: bool) -> str:
@@ -104,12 +112,12 @@ def _without_a_split(
     unseen, what = _unseen(found, split, trained)
     if asked == "train":
         if unseen is None or not len(unseen):
-            return split, "all the folder's images, training images too"
+            return split, "all the images, training images too"
         return split.select(np.setdiff1d(np.arange(len(split)), unseen)), "the images trained on"
     if unseen is None and called != "train":
         if asked not in (None, called):
             raise _no_such_split(found, asked)
-        return split, _NAMES.get(str(called), "all the folder's images, as it has no splits")
+        return split, _NAMES.get(str(called), "all the images, as there are no splits")
     if unseen is None or not len(unseen):
         whose = "a training split" if unseen is None else "images that the model was trained on"
         raise InputError(
@@ -139,7 +147,7 @@ def _unseen(found: Found, split: Split, trained: PretrainedModel) -> tuple[np.nd
     if not is_whole and (seen.trained_share == 1 or count <= _COPIES * len(split)):
         others = np.flatnonzero(np.isin(each, seen.validated) | ~np.isin(each, seen.trained))
         left_out = len(split) - len(others)
-        return others, f"the folder's images, less {left_out:,} that the model was trained on"
+        return others, f"the images, less {left_out:,} that the model was trained on"
     return held, _HELD_OUT if seen.validated_share == 1 else f"a sample of {_HELD_OUT}"
 
 
@@ -147,13 +155,13 @@ def _held_out_by_name(found: Found, trained: PretrainedModel) -> np.ndarray | No
     """Those that the run's holdout would take here, if their names are the run's."""
     if not trained.holdout or not _has_its_classes(found, trained):
         return None
-    try:
-        val = assemble(found, trained.holdout.share).val
-    except DataError:
-        return None
-    if index_fingerprint(val)["file names"] != trained.holdout.file_names:
-        return None
-    return _places(found.training, set(val.records.names))
+    for joined in (False, True):  # the search for identical images reads files
+        with contextlib.suppress(DataError):
+            images = with_identical_joined(found, paths.cache_root() / "index") if joined else found
+            val = assemble(images, trained.holdout.share).val
+            if index_fingerprint(val)["file names"] == trained.holdout.file_names:
+                return _places(found.training, set(val.records.names))
+    return None
 
 
 def _has_its_classes(found: Found, trained: PretrainedModel) -> bool:

@@ -163,6 +163,8 @@ def run_evaluate(args: argparse.Namespace) -> int:
     for reason in unreadable:
         log.warning(reason)
     record = evaluate(trained, split, outputs, what, unreadable, _recipe(args.config).loss)
+    named = {key: getattr(found.columns, key) for key in ("target", "group")}
+    record = dataclasses.replace(record, conditions=record.conditions | named)
     thumbnails = [thumbnail(split, m.example) for m in record.mistakes] if args.html else []
     return publish_evaluation(record, args, thumbnails)
 

@@ -25,7 +25,7 @@ Statistic = Callable[[np.ndarray], dict[str, float]]
 @dataclass(frozen=True)
 class Intervals:
     bounds: dict[str, Interval]
-    """Empty if there is only one example, or one group."""
+    """A figure that no resample moves has none, nor has one example or one group."""
     groups: int | None
 
 
@@ -54,6 +54,7 @@ def intervals(
     bounds = {
         name: (min(low, scored.overall[name]), max(high, scored.overall[name]))
         for name, (low, high) in bounds.items()
+        if low < high
     }
     return Intervals(bounds, None if groups is None else count)
 
@@ -89,9 +90,18 @@ def _statistic(
     stacked = scipy.sparse.vstack([present.multiply(chosen), present, chosen], format="csc")
     auc = _weighted_auc(true, outputs) if (task, width) == ("classes", 2) else None
 
+    def counts(weights: np.ndarray) -> np.ndarray:
+        return np.vstack([(stacked @ weights).reshape(3, width), np.full(width, weights.sum())])
+
+    observed = counts(np.ones(count))
+
     def statistic(weights: np.ndarray) -> dict[str, float]:
-        hits, positives, answers = (stacked @ weights).reshape(3, width)
-        figures = metrics.from_counts(task, hits, positives, answers, weights.sum())[0]
+        # A rare class that was not drawn keeps its figures. Left out, it would flatter the average.
+        _, positives, _, images = drawn = counts(weights)
+        is_lost = (positives == 0) & (observed[1] > 0)
+        if task == "multilabel":
+            is_lost |= positives == images
+        figures = metrics.from_counts(task, *np.where(is_lost, observed, drawn))[0]
         del figures["macro_precision"], figures["macro_recall"]
         figures["top1"] = float(np.average(right, weights=weights))
         return figures | ({"auc": auc(weights)} if auc else {})

@@ -9,7 +9,7 @@ from resnet_jax.inference.evaluation import Evaluation, Mistake
 from resnet_jax.inference.intervals import RESAMPLES
 from resnet_jax.inference.plots import confusion_matrix, curves, regression_plots
 from resnet_jax.report.document import Document, Gallery, Picture, Table
-from resnet_jax.text import counted, significant
+from resnet_jax.text import counted, first_few, shortened, significant
 
 _TITLES = {
     "top1": "top-1",
@@ -70,13 +70,19 @@ def evaluation_document(
     )
 
 
+def _title(record: Evaluation, name: str) -> str:
+    if record.task == "regression" and len(record.names) > 1:
+        return f"mean {_TITLES[name]}"
+    return "all labels right" if (record.task, name) == ("multilabel", "top1") else _TITLES[name]
+
+
 def _figure(record: Evaluation, name: str, *, interval: bool = False) -> str:
     def shown(value: float) -> str:
         if name in ("mae", "rmse"):
             return significant(value)
         return f"{value:.3f}" if name in ("auc", "average_precision", "r2") else f"{value:.2%}"
 
-    text = f"{_TITLES[name]} {shown(record.metrics.overall[name])}"
+    text = f"{_title(record, name)} {shown(record.metrics.overall[name])}"
     if interval and (bounds := record.intervals.bounds.get(name)):
         text += f" (95% CI {shown(bounds[0])} to {shown(bounds[1])})"
     return text
@@ -94,7 +100,7 @@ def _verdicts(record: Evaluation) -> list[str]:
     if record.task == "classes":
         lines = [["top1", "top5"], ["balanced_accuracy", "macro_f1", "auc"]]
     elif record.task == "multilabel":
-        lines = [["macro_f1", "auc", "average_precision"]]
+        lines = [["macro_f1", "auc"], ["top1", "average_precision"]]
     else:  # errors in different units have no telling mean
         lines = [["mae", "r2"] if len(record.names) == 1 else ["r2"]]
     verdicts: list[str] = []
@@ -106,6 +112,9 @@ def _verdicts(record: Evaluation) -> list[str]:
         text = f"{', '.join(first)} and {last}" if first else last
         scored = "" if verdicts else f" on {counted(len(record.true), record.unit)}"
         verdicts.append(f"{text[0].upper()}{text[1:]}{scored}.")
+    if record.task == "regression" and len(record.names) > 1:
+        errors = zip(record.metrics.each["mae"].tolist(), record.names, strict=True)
+        verdicts.append(f"MAE {first_few([f'{significant(e)} for {n}' for e, n in errors], 4)}.")
     if record.unreadable:
         verdicts.append(f"Left out, as they cannot be read: {len(record.unreadable):,} more.")
     return verdicts
@@ -113,13 +122,17 @@ def _verdicts(record: Evaluation) -> list[str]:
 
 def _facts(record: Evaluation) -> list[str]:
     facts, width = [f"Scored: {record.split}."], len(record.names)
+    if target := record.conditions.get("target"):
+        facts.append(f"Target: {shortened(target, 200)}.")
     if preprocessing := record.conditions.get("preprocessing"):
         facts.append(f"Preprocessing: {preprocessing}.")
     groups = record.intervals.groups
-    drawn = f"the {record.unit}s" if groups is None else f"{counted(groups, 'whole group')}"
+    drawn = f"the {record.unit}s" if groups is None else counted(groups, "whole group")
+    if group := record.conditions.get("group"):
+        drawn += f" by {group}"
     if record.intervals.bounds:
         facts.append(f"Confidence intervals: a bootstrap of {drawn}, {RESAMPLES:,} times.")
-    else:
+    elif 1 in (groups, len(record.true)):
         facts.append(
             f"There is no confidence interval for one {'group' if groups else record.unit}."
         )
@@ -141,20 +154,17 @@ def _facts(record: Evaluation) -> list[str]:
 
 
 def _summary(record: Evaluation) -> Table:
-    titles = _TITLES | ({"top1": "all labels right"} if record.task == "multilabel" else {})
     rows = [
         (
-            titles[name],
+            _title(record, name),
             record.metrics.overall[name],
             *record.intervals.bounds.get(name, (None, None)),
         )
         for name in _defined(record)
     ]
     form = ".4g" if record.task == "regression" else ".4f"
-    several = record.task == "regression" and len(record.names) > 1
-    title = "Mean over the targets" if several else "Overall"
     return Table(
-        "metrics", title, {"metric": "", "value": form, "95% from": form, "to": form}, rows
+        "metrics", "Overall", {"metric": "", "value": form, "95% from": form, "to": form}, rows
     )
 
 

@@ -1,13 +1,16 @@
 """Reading the data of `evaluate` as the model's own run did, unless the user says otherwise."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from pathlib import Path
 
-from input_pipeline.errors import DataError
+from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import LabelColumns
 from input_pipeline.layouts import find_images
 from input_pipeline.layouts.classes import Found
+from input_pipeline.layouts.label_table import LAYOUT
 from resnet_jax.config import Config, DataConfig, override
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
@@ -16,27 +19,53 @@ from resnet_jax.weights.pretrained import PretrainedModel
 
 _SETTINGS = ("data.target", "data.group", "data.splits")
 
+log = logging.getLogger(__name__)
+
 
 def find_labelled(data: str, given: dict[str, str], load: Callable[[], PretrainedModel]) -> Found:
     if others := [key for key in given if key not in _SETTINGS]:
         raise InputError(f"{others[0]} cannot apply: evaluate takes only {', '.join(_SETTINGS)}.")
-    folder, cache = data_folder(data), paths.cache_root() / "index"
     try:
-        if not os.path.exists(os.path.expanduser(folder)):  # said before any download
-            return find_images(folder)
+        if not os.path.exists(os.path.expanduser(folder := data_folder(data))):
+            return find_images(folder)  # which refuses it, before any download
         trained = load()
         own = Config(data=DataConfig(target=trained.columns[0], group=trained.columns[1]))
-        said, task = (
-            override(own, given).data,
-            "classes" if trained.task == "binary" else trained.task,
-        )
+        said = override(own, given).data
+        task = "classes" if trained.task == "binary" else trained.task
         columns = LabelColumns(said.target, task, said.group, trained.classes)
+        is_own = trained.data_path and _real(trained.data_path) == _real(data)
+        splits = given.get("data.splits", trained.splits if is_own else None)
         try:
-            return find_images(folder, given.get("data.splits"), cache, columns)
+            return _read(folder, splits, columns, given)
         except DataError as refusal:
-            if "data.splits" not in given and "data.splits" in str(refusal) and trained.splits:
+            if not splits and "data.splits" in str(refusal) and trained.splits:
                 with contextlib.suppress(DataError):
-                    return find_images(folder, trained.splits, cache, columns)
+                    return _read(folder, trained.splits, columns, given)
             raise
     except DataError as error:
         raise InputError(str(error)) from None
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def _read(
+    folder: str | Path, splits: str | None, columns: LabelColumns, given: Container[str]
+) -> Found:
+    """New data need not have the run's groups, and may be in class folders."""
+    cache = paths.cache_root() / "index"
+    try:
+        return find_images(folder, splits, cache, columns)
+    except NotADatasetError as refusal:
+        if "data.group" not in given and f"has no column {columns.group!r}" in str(refusal):
+            log.info(f"The data lacks the run's groups, {columns.group}. Each image counts alone.")
+            return _read(folder, splits, columns._replace(group=None), given)
+        if "data.target" not in given:
+            with contextlib.suppress(DataError):
+                plain = LabelColumns(group=columns.group if "data.group" in given else None)
+                if (found := find_images(folder, splits, cache, plain)).layout != LAYOUT:
+                    return found
+        if "data.target" not in given and "has no column" in str(refusal):
+            raise InputError(f"{refusal} Name the true answers with --target.") from None
+        raise

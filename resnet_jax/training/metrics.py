@@ -142,7 +142,7 @@ def score_regression(
 
 
 def from_counts(
-    task: str, hits: np.ndarray, true: np.ndarray, chosen: np.ndarray, images: float
+    task: str, hits: np.ndarray, true: np.ndarray, chosen: np.ndarray, images: float | np.ndarray
 ) -> tuple[dict[str, float], dict[str, np.ndarray]]:
     """From each output's true positives, positives and predicted positives. 0/0 counts as 0.
 

@@ -66,6 +66,8 @@ def test_three_of_three_in_a_rare_class_leave_doubt(scored):
     bounds = scored("classes", true, np.eye(2)[true]).intervals.bounds
     rare = scipy.stats.binomtest(3, 3).proportion_ci(method="wilson").low
     assert bounds["balanced_accuracy"] == pytest.approx(((1 + rare) / 2, 1), abs=1e-3)
+    missed = scored("classes", true, np.eye(2)[0 * true]).intervals.bounds
+    assert missed["balanced_accuracy"][1] == pytest.approx(1 - rare / 2, abs=1e-3)
 
 
 def test_a_resample_is_scored_as_its_images_would_be():
