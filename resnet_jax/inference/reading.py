@@ -1,16 +1,14 @@
 """Reading the data of `evaluate` as the model's own run did, unless the user says otherwise."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Container
 from pathlib import Path
 
-from input_pipeline.errors import DataError, NotADatasetError
+from input_pipeline.errors import DataError
 from input_pipeline.index import LabelColumns
 from input_pipeline.layouts import find_images
 from input_pipeline.layouts.classes import Found
-from input_pipeline.layouts.label_table import LAYOUT
 from resnet_jax.config import Config, DataConfig, override
 from resnet_jax.errors import InputError
 from resnet_jax.storage import paths
@@ -18,8 +16,6 @@ from resnet_jax.training.data import data_folder
 from resnet_jax.weights.pretrained import PretrainedModel
 
 _SETTINGS = ("data.target", "data.group", "data.splits")
-
-log = logging.getLogger(__name__)
 
 
 def find_labelled(data: str, given: dict[str, str], load: Callable[[], PretrainedModel]) -> Found:
@@ -53,19 +49,20 @@ def _real(path: str) -> str:
 def _read(
     folder: str | Path, splits: str | None, columns: LabelColumns, given: Container[str]
 ) -> Found:
-    """New data need not have the run's groups, and may be in class folders."""
-    cache = paths.cache_root() / "index"
+    """New data need not have the run's columns, but must have those that the user names."""
     try:
-        return find_images(folder, splits, cache, columns)
-    except NotADatasetError as refusal:
-        if "data.group" not in given and f"has no column {columns.group!r}" in str(refusal):
-            log.info(f"The data lacks the run's groups, {columns.group}. Each image counts alone.")
-            return _read(folder, splits, columns._replace(group=None), given)
-        if "data.target" not in given:
-            with contextlib.suppress(DataError):
-                plain = LabelColumns(group=columns.group if "data.group" in given else None)
-                if (found := find_images(folder, splits, cache, plain)).layout != LAYOUT:
-                    return found
+        found = find_images(folder, splits, paths.cache_root() / "index", columns)
+    except DataError as refusal:
         if "data.target" not in given and "has no column" in str(refusal):
             raise InputError(f"{refusal} Name the true answers with --target.") from None
         raise
+    for key in ("target", "group"):
+        if (
+            f"data.{key}" in given
+            and (name := getattr(columns, key))
+            and not getattr(found.columns, key)
+        ):
+            raise InputError(
+                f"data.{key} cannot apply: {folder} has no column {name!r} for its images."
+            )
+    return found
