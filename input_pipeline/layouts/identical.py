@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import time
+import resource
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +24,7 @@ from input_pipeline.layouts.splits import ALL
 T = TypeVar("T")
 
 _GLIMPSE_BYTES = 4096
-_TRIED, _SLOW_SECONDS, _READERS = 256, 2e-4, 32
+_CHUNK, _READERS = 32, 16
 
 
 def with_identical_joined(found: Found, cache_folder: Path | None) -> Found:
@@ -112,13 +112,18 @@ def _glimpse(path: str, size: int) -> bytes:
 
 
 def _each(function: Callable[..., T], items: Sequence[object]) -> list[T]:
-    """Threads hide the delays of a network's file system, but slow a local disk down."""
+    """Threads hide the waits for a disk or a network, but slow down what is cached."""
+
+    def each(start: int) -> list[T]:
+        return list(map(function, items[start : start + _CHUNK]))
+
     results: list[T] = []
     with ThreadPoolExecutor(_READERS) as pool:
-        while len(results) < len(items):
-            start, done = time.perf_counter(), len(results)
-            results += map(function, items[done : done + _TRIED])
-            is_slow = time.perf_counter() - start > _TRIED * _SLOW_SECONDS
-            rest = items[done + _TRIED : done + 64 * _TRIED]
-            results += pool.map(function, rest) if is_slow else map(function, rest)
+        while (done := len(results)) < len(items):
+            waits = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+            results += each(done)
+            waited = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - waits > _CHUNK / 2
+            starts = range(done + _CHUNK, done + 8 * _READERS * _CHUNK, _CHUNK)
+            for chunk in (pool.map if waited else map)(each, starts):
+                results += chunk
     return results
