@@ -5,6 +5,7 @@ that lacks their classes most, single images fill what is left, and a search the
 """
 
 import hashlib
+import itertools
 import os
 
 import numpy as np
@@ -102,12 +103,7 @@ class _Partition:
         # The rest stay in the order of their keys, or validation would get only the small ones.
         is_large = weight > self._wanted.sum(axis=1).min() / self._wanted.sum() / 2
         order = np.concatenate([largest[is_large[largest]], np.flatnonzero(~is_large)])
-        for group in order[self._sizes[order] > 1].tolist():
-            strata, counts = self._of(group)
-            fill = (self._have[:, strata] + counts / 2) / (self._wanted[:, strata] + 1e-9)
-            fill = (fill * counts / self._totals[strata]).sum(axis=1)
-            is_best = fill <= fill.min() * (1 + 1e-9)
-            self._move(group, self._emptiest(is_best) if is_best.sum() > 1 else int(fill.argmin()))
+        self._add_groups(order[self._sizes[order] > 1])
         self._add_single_images()
         self._give_each_part_each_class()
         self._search(largest[:_SEARCHED_GROUPS])
@@ -117,8 +113,26 @@ class _Partition:
         own = slice(*self._counts.indptr[group : group + 2])
         return self._counts.indices[own], self._counts.data[own]
 
-    def _emptiest(self, among: np.ndarray) -> int:
-        return int(np.where(among, (self._have - self._wanted).sum(axis=1), np.inf).argmin())
+    def _add_groups(self, groups: np.ndarray) -> None:
+        """Each goes where its classes are least filled, or else to the smaller part.
+
+        With lists, since a group has few classes and a call of NumPy costs more than their sum.
+        """
+        own, totals = self._counts[groups], self._totals.tolist()
+        entries = zip(own.indices.tolist(), own.data.tolist(), strict=True)
+        have, wanted = self._have.tolist(), (self._wanted + 1e-9).tolist()
+        sizes, parts = [0.0] * len(have), []
+        for length in np.diff(own.indptr).tolist():
+            fills, counts = [0.0] * len(have), list(itertools.islice(entries, length))
+            for stratum, count in counts:
+                weight = count / totals[stratum]
+                for part, row in enumerate(have):
+                    fills[part] += weight * (row[stratum] + count / 2) / wanted[part][stratum]
+            parts.append(best := min(zip(fills, sizes, itertools.count()))[2])
+            for stratum, count in counts:
+                have[best][stratum] += count
+                sizes[best] += count
+        self._have, self._part_of[groups] = np.array(have), parts
 
     def _move(self, group: int, part: int) -> None:
         strata, counts = self._of(group)

@@ -13,7 +13,7 @@ from input_pipeline.layouts.classes import Found, assemble
 from input_pipeline.layouts.identical import with_identical_joined
 from input_pipeline.layouts.label_table.images import NoImagesError
 from input_pipeline.layouts.scan import Scanner
-from input_pipeline.layouts.splits import ALL, Splits, parse
+from input_pipeline.layouts.splits import ALL, Splits, parse, split_of
 from input_pipeline.layouts.unused import account_for_files
 from input_pipeline.table_files import ENDINGS
 
@@ -69,9 +69,13 @@ def _read(top: Path, said: Splits | None, columns: LabelColumns, scanner: Scanne
         found = detect.read_as(top, said, scanner) if said else detect.read(top, scanner)
     except DataError as refusal:
         try:
-            return label_table.read(top, said, columns, scanner)
+            found = label_table.read(top, said, columns, scanner)
         except NoImagesError as error:
             raise (error if error.is_about_images else refusal) from None
+        trains = {"train", ALL} & set(found.splits)
+        if not (trains or columns.outputs) and "train" in map(split_of, scanner.list(top).folders):
+            raise  # a table for the validation split alone does not mend the folders
+        return found
     if is_packed:
         return packed.as_asked(found, columns)
     if found.layout == "class-folders" and (len(found.order) == 1 or (said and columns.group)):

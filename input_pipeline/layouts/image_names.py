@@ -45,17 +45,19 @@ class ImageNames:
         self._top = "".join(f"{level[0]}/" for level in shared if level[0])
         self._paths = [path.removeprefix(self._top) for path in paths]
         self._indexes: list[tuple[_Index, _Index]] = []
+        self._keys: list[list[str]] = []
 
     def find(self, name: str) -> list[int]:
         """The places of the images that fit it best: none, one, or several if it is ambiguous."""
         name = _normal(name)
         for number, (keep, fold) in enumerate(self._spellings):
             if number == len(self._indexes):
-                self._indexes.append(_index(list(map(fold, map(keep, self._paths)))))
+                self._add_index(list(map(fold, map(keep, self._paths))))
             whole, short = self._indexes[number]
             if found := whole.get(key := fold(name)):
                 return found
-            for tail in _tails(key):  # it may start at any level above the images' shared folder
+            # It may start at any level above the images' shared folder.
+            for tail in _tails(key) if "/" in key else ():
                 above, top = f"/{key.removesuffix(tail)}", f"/{fold(self._top)}"
                 if tail in whole and (above.endswith(top) or top.endswith(above)):
                     return whole[tail]
@@ -63,13 +65,19 @@ class ImageNames:
                 return found
         return []
 
+    def _add_index(self, keys: list[str]) -> None:
+        """Names in lower case have the same index with and without their case."""
+        same = self._keys.index(keys) if keys in self._keys else None
+        self._indexes.append(_index(keys) if same is None else self._indexes[same])
+        self._keys.append(keys if same is None else [])
+
 
 def _index(paths: list[str]) -> tuple[_Index, _Index]:
     """By whole path, and by each of its shorter forms."""
     whole, short = (defaultdict[str, list[int]](list) for _ in range(2))
     for place, path in enumerate(paths):
         whole[path].append(place)
-        for tail in _tails(path):
+        for tail in _tails(path) if "/" in path else ():
             short[tail].append(place)
     return whole, short
 

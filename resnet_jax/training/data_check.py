@@ -21,7 +21,7 @@ from resnet_jax import cli
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.storage import outputs
-from resnet_jax.text import counted
+from resnet_jax.text import counted, printable
 from resnet_jax.training.data import index_dataset, require_class_count, require_whole_batch
 
 _SHOWN_OF_A_KIND = 20
@@ -58,7 +58,8 @@ def check_data(config: Config, args: argparse.Namespace) -> int:
     if args.json:
         print(cli.to_json(record))
     else:
-        cli.print_lines(_lines(record, all_problems=args.list))
+        for line in _lines(record, all_problems=args.list):
+            print("\t".join(map(printable, [line] if isinstance(line, str) else line)))
     return 0 if record["trainable"] else 1
 
 
@@ -126,7 +127,8 @@ def _split(split: Split, dataset: Dataset, with_records: bool) -> dict[str, Any]
     return summary
 
 
-def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
+def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str | tuple[str, ...]]:
+    """A tuple is a line with tabs between its cells."""
     classes, problems = record["classes"], record["problems"]
     if classes:
         yield f"Layout   {record['layout']}, in {record['root']}"
@@ -146,7 +148,7 @@ def _lines(record: dict[str, Any], *, all_problems: bool) -> Iterator[str]:
         for entry in split.get("records", ()):
             label = entry["label"]
             text = label if isinstance(label, int) else ",".join(f"{one:g}" for one in label)
-            yield f"{name}\t{text}\t{entry['name']}"
+            yield name, str(text), entry["name"]
 
     counts = Counter[str]()
     for problem in sorted(problems, key=lambda problem: not problem["fatal"]):

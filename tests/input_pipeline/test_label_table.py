@@ -75,11 +75,17 @@ def test_images_may_lie_elsewhere(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "top", ["", "Datei;Befund\n", "Study 12;\nSaved;May\n\nFile name;Class\n", "sep=;\nfile;dx\n"]
+    "top",
+    [
+        "",
+        "Datei;Befund\n",
+        "Study 12;\nSaved;May\n\nFile name;Class\n",
+        "sep=;\nfile;dx\n;(name)\n",
+    ],
 )
 def test_titles_and_headers_are_told_from_rows(tmp_path, top):
     images(tmp_path)
-    text = top + "".join(f"{name}; {label}\n" for name, label in TRUTH.items()) + ";\n"
+    text = top + "".join(f"{name}; {label}\n" for name, label in TRUTH.items()) + ";\nTotal;12\n"
     assert labels_of(read(write(tmp_path / "t.csv", text.encode("utf-16")))) == TRUTH
 
 
@@ -236,6 +242,7 @@ def test_the_setting_decides_otherwise(tmp_path):
         (["1.5", "2.5", "1e40"], "row 4, has '1e40'"),
         (["a|b", "", "a"], "row 3, is empty.*data.task=multilabel"),
         (['"tumour, mild"', '"tumour, grave"'], "one label or a list"),
+        (["cat", "dog", "unsure; ask"], "row 4, has 'unsure; ask', which could be one label"),
     ],
 )
 def test_doubtful_labels_are_refused(tmp_path, cells, message):

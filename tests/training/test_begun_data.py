@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import resnet_jax
-from input_pipeline.fingerprint import Seen, fingerprint
+from input_pipeline.fingerprint import Seen, digests, fingerprint
+from input_pipeline.layouts import find_images
+from input_pipeline.layouts.classes import assemble
 from input_pipeline.pack import pack
 from resnet_jax.config import override, settings
 from resnet_jax.errors import InputError
@@ -132,3 +134,57 @@ def test_the_pixel_range_goes_from_the_data_to_the_run_and_its_export(cli, finis
     answers = json.loads(cli("predict", "deep.safetensors", "dim.png", "dim8.png", "--json")[1])
     deep, plain = ([g["probability"] for g in one["top"]] for one in answers["predictions"])
     assert deep == pytest.approx(plain, rel=1e-5)
+
+
+def test_only_a_new_run_keeps_identical_images_together(tmp_path):
+    for n in range(40):
+        write(tmp_path / "ab"[n % 2] / f"{n}.png", encode(pixels(n % 20)))
+    config = small_config(data__path=str(tmp_path), data__holdout=0.3)
+
+    def in_both(dataset):
+        return set(digests(dataset.train)) & set(digests(dataset.val))
+
+    old = assemble(find_images(tmp_path), 0.3)
+    assert in_both(old)
+    kept = find_dataset(config, record_of(config, old))
+    assert (names(kept), kept.joins_identical) == (names(old), False)
+    new = find_dataset(config)
+    assert not in_both(new)
+    begun = dataclasses.replace(record_of(config, new), joins_identical=new.joins_identical)
+    assert names(find_dataset(config, begun)) == names(new)
+
+
+def patients_table(folder, count):
+    """Image n is of patient n modulo 12."""
+    for n in range(count):
+        write(folder / f"{n}.png", encode(pixels(n)))
+    rows = "".join(f"{n}.png,P{n % 12},{n / 8}\n" for n in range(count))
+    return str(write(folder / "t.csv", f"file,patient,size\n{rows}"))
+
+
+def patients_of(split):
+    return {int(name[:-4]) % 12 for name in split.records.names}
+
+
+def test_new_images_of_a_held_out_patient_are_held_out(tmp_path):
+    config = small_config(data__path=patients_table(tmp_path, 24), data__group="patient")
+    begun = record_of(config, then := find_dataset(config))
+    patients_table(tmp_path, 48)
+    now = find_dataset(config, begun)
+    assert patients_of(now.val) == patients_of(then.val) == set(range(12)) - patients_of(now.train)
+
+
+def test_a_packed_table_keeps_its_labels_and_its_folds_by_patient(tmp_path):
+    config = small_config(data__path=patients_table(tmp_path / "set", 36), data__group="patient")
+    pack(source := find_dataset(config), tmp_path / "packed")
+    packed, folds = find_dataset(override(config, {"data.path": str(tmp_path / "packed")})), []
+    for fold in range(3):
+        own = override(config, {"data.folds": 3, "data.fold": fold})
+        ours, theirs = choose_images(own, packed), choose_images(own, source)
+        assert (ours.task, names(ours)) == ("regression", names(theirs))
+        assert ours.val.labels.tolist() == [[int(n[:-4]) / 8] for n in ours.val.records.names]
+        assert not patients_of(ours.train) & patients_of(ours.val)
+        folds += ours.val.records.names
+    assert sorted(folds) == sorted(source.train.records.names)
+    with pytest.raises(InputError, match="groups by patient"):
+        choose_images(override(own, {"data.folds": 20}), packed)

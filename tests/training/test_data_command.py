@@ -116,3 +116,11 @@ def test_bench_input_times_a_packed_set_against_pytorch_on_the_files(cli, small_
     )
     tried = theirs["details"]["images_per_second_by_workers"]
     assert str(theirs["workers"]) == max(tried, key=tried.get)
+
+
+def test_check_lists_a_label_table_with_tabs(cli, small_set, tmp_path):
+    rows = "".join(f"{small_set}/train/ant/{n}.png,{n % 2},1,x\n" for n in range(4))
+    table = write(tmp_path / "t.csv", f"file,wet,big,note\n{rows}")
+    status, out, _ = cli("data", "check", table, "--target", "wet,big", "--list")
+    assert (status, "Labels   2, from wet to big" in out) == (0, True)
+    assert "\t0,1\t2.png\n" in out

@@ -81,8 +81,10 @@ def read(path: Path, said: Splits | None, wanted: LabelColumns, scanner: Scanner
     )
     found.hint = f"Check --target: it is {columns}."
     # Every image is a group of its own at the least, which makes its folds keep the balance.
-    numbers = groups if groups is not None else np.argsort(np.argsort(np.array(images, object)))
-    for split in (name for name in (*SPLITS, ALL) if name in set(splits)):
+    numbers = np.zeros(len(images), np.int64) if groups is None else groups
+    if groups is None:
+        numbers[order] = np.arange(len(order))
+    for split in filter(set(splits).__contains__, (*SPLITS, ALL)):
         own = order[np.array(splits, object)[order] == split]
         values, records = labels.values[own], Files(Path(shared), [images[n] for n in own.tolist()])
         if labels.task == "classes":

@@ -58,8 +58,12 @@ def image_column(sheet: Sheet, top: Path, scanner: Scanner, split: str | None) -
             is_about_images=bool(with_endings),
         )
     match = _best(sheet, matches)
-    if match.find(heading := sheet.header[match.place]) or _is_file(heading):
+    heading = sheet.header[match.place]
+    is_usual = {"id", *FILE_WORDS} & set(words(heading)) and not re.search(r"\d", heading)
+    if _is_file(heading) or (not is_usual and match.find(heading)):  # a miss costs seconds
         sheet.header_is_a_row()
+    if not (last := sheet.table.rows[-1][match.place]).isalpha() or not match.find(last):
+        sheet.drop_units_and_totals(match.place)
     sheet.taken.add(match.place)
     return match
 
@@ -131,7 +135,8 @@ def _by_path(sheet: Sheet, place: int, scanner: Scanner) -> ImageColumn | None:
     names = functools.cache(lambda: ImageNames([path[1:] for path in pool], padded=True))
 
     def find(cell: str) -> list[int]:
-        return [exact[path]] if (path := whole(cell)) in exact else names().find(path[1:])
+        is_plain = (path := f"{base}/{cell}") in exact or (path := whole(cell)) in exact
+        return [exact[path]] if is_plain else names().find(path[1:])
 
     return ImageColumn(place, pool, find) if any(map(find, sample)) else None
 

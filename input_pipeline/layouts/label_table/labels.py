@@ -14,7 +14,7 @@ from input_pipeline.errors import DataError, NotADatasetError
 from input_pipeline.index import LabelColumns, LabelKind, Problem
 from input_pipeline.layouts.classes import some
 from input_pipeline.layouts.label_table.sheet import Sheet, is_missing
-from input_pipeline.layouts.splits import words
+from input_pipeline.layouts.splits import nfc, words
 from input_pipeline.table_files import MAX_CELLS
 from input_pipeline.text_tables import NUMBER, name_key
 
@@ -189,7 +189,10 @@ def _list_mark(rows: Rows, name: str, cells: set[str], wanted: LabelColumns) -> 
     if cells and all(cell[0] + cell[-1] in ("[]", "{}") for cell in cells):
         return "["
     if mark := next((mark for mark in ";|" if any(mark in cell for cell in cells)), None):
-        return mark
+        parts = [label_key(part) for cell in cells if mark in cell for part in _parts(cell, mark)]
+        if is_said or len(set(parts)) < len(parts) or set(parts) & set(map(label_key, cells)):
+            return mark
+        raise _one_or_a_list(rows, name, mark)
     known = set(map(label_key, wanted.outputs))
     if known and known.issuperset(map(label_key, cells)):
         return None
@@ -213,14 +216,18 @@ def _list_mark(rows: Rows, name: str, cells: set[str], wanted: LabelColumns) -> 
         else:
             is_doubtful = max(uses.values()) > 1
         if is_doubtful and not is_said:
-            row, cell = next(pair for pair in enumerate(rows.column(name)) if mark in pair[1])
-            other = "regression" if _is_number(cell) else "classes"
-            raise NotADatasetError(
-                f"{rows.where(row)}, has {cell[:40]!r}, which could be one label or a list. Give "
-                f"--set data.task={other}, or --set data.task=multilabel."
-            )
+            raise _one_or_a_list(rows, name, mark)
         return None
     return None
+
+
+def _one_or_a_list(rows: Rows, name: str, mark: str) -> NotADatasetError:
+    row, cell = next(pair for pair in enumerate(rows.column(name)) if mark in pair[1])
+    other = "regression" if _is_number(cell) else "classes"
+    return NotADatasetError(
+        f"{rows.where(row)}, has {cell[:40]!r}, which could be one label or a list. Give "
+        f"--set data.task={other}, or --set data.task=multilabel."
+    )
 
 
 def _parts(cell: str, mark: str | None) -> list[str]:
@@ -278,7 +285,7 @@ def _outputs(
     for key, found in spellings.items():
         is_number = _WHOLE.fullmatch(found[0])
         names[key] = theirs.get(key) or (
-            key if is_number and not found[0].isdecimal() else found[0]
+            key if is_number and not found[0].isdecimal() else nfc(found[0])
         )
         if len(found) > 1 and not is_number:
             listed = ", ".join(f"{label!r} ({counts[label]:,})" for label in found[:5])

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,6 +33,8 @@ _MISSING = {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "?", "
 _MISSING |= {"#DIV/0!", "#REF!", "#NAME?", "#NUM!"}
 _SPLIT_HEADINGS = {"split", "set", "subset", "partition", "usage", "dataset", "data set"}
 _FLAG_OF_A_SPLIT = re.compile(r"is (train|training|val|valid|validation|test)( image)?")
+_SUMMARY = re.compile(r"((grand )?totals?|sum|summe|gesamt|mean|average|count):?", re.I)
+_UNIT = re.compile(r"\(.*\)|\[.*\]|-?")
 _SAMPLE_ROWS = 200
 
 
@@ -94,6 +97,16 @@ class Sheet:
     def keep(self, rows: Sequence[bool]) -> None:
         for each in (self.table.rows, self.table.lines, self.splits):
             each[:] = itertools.compress(each, rows)  # type: ignore[assignment]
+
+    def drop_units_and_totals(self, images: int) -> None:
+        """The rows at either end that are about the columns. `images` is a column's place."""
+        rows, lines = self.table.rows, self.table.lines
+        if rows[1:] and all(map(_UNIT.fullmatch, rows[0])):
+            del rows[0], lines[0]
+        while rows[1:] and _SUMMARY.fullmatch(first := next(filter(None, rows[-1]), "")):
+            if rows[-1][images] not in ("", first):
+                break
+            del rows[-1], lines[-1]
 
     def add_zeros(self, names: list[str]) -> None:
         self.header += names
@@ -164,5 +177,8 @@ def _meanings(heading: str, values: set[str], said: Splits | None) -> dict[str, 
         truths = {"true": marked, "1": marked, "false": rest, "0": rest}
         return {value: truths[value.lower()] for value in values if value.lower() in truths}
     is_headed = " ".join(words(heading)) in _SPLIT_HEADINGS  # which may also say PublicTest
-    named = {v: s for v in values if (s := split_of(v)) and (is_headed or is_plain_split(v))}
+    plain = {value: unicodedata.normalize("NFKC", value) for value in values}
+    named = {
+        v: s for v, p in plain.items() if (s := split_of(p)) and (is_headed or is_plain_split(p))
+    }
     return {value: split for split, group in by_split(named).items() for value in group}
