@@ -46,7 +46,7 @@ def add_parser(commands: Any) -> None:
         choices=("train", "val", "test"),
         help="the split to score (default: val, or else test, or else the images held out)",
     )
-    cli.add_set_argument(parser, "data.group=patient or data.splits=val=B, the two that apply")
+    cli.add_set_argument(parser, "data.group=patient or data.splits=val=B")
     _add_batch_size(parser)
     cli.add_document_arguments(parser)
 

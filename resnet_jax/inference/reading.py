@@ -15,7 +15,7 @@ from resnet_jax.storage import paths
 from resnet_jax.training.data import data_folder
 from resnet_jax.weights.pretrained import PretrainedModel
 
-_SETTINGS = ("data.target", "data.group", "data.splits")
+_SETTINGS = ("data.target", "data.group", "data.splits", "data.task")
 
 
 def find_labelled(data: str, given: dict[str, str], load: Callable[[], PretrainedModel]) -> Found:
@@ -28,6 +28,8 @@ def find_labelled(data: str, given: dict[str, str], load: Callable[[], Pretraine
         own = Config(data=DataConfig(target=trained.columns[0], group=trained.columns[1]))
         said = override(own, given).data
         task = "classes" if trained.task == "binary" else trained.task
+        if said.task not in ("auto", task):
+            raise InputError(f"data.task is {said.task}, but the model's is {task}. Leave it out.")
         columns = LabelColumns(said.target, task, said.group, trained.classes)
         is_own = trained.data_path and _real(trained.data_path) == _real(data)
         splits = given.get("data.splits", trained.splits if is_own else None)
