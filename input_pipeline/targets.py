@@ -1,6 +1,7 @@
 """What training makes of labels: standardised values, and weights that balance classes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ class TargetScale:
     def standardised(self, values: np.ndarray) -> np.ndarray:
         return ((values - np.array(self.mean)) / self.deviation).astype(np.float32)
 
-    def in_units(self, outputs: np.ndarray) -> np.ndarray:
+    def in_units(self, outputs: Any) -> Any:
+        """Of a NumPy or a JAX array."""
         return outputs * np.array(self.deviation) + np.array(self.mean)
 
 

@@ -17,6 +17,7 @@ from resnet_jax.errors import InputError
 from resnet_jax.recipes import load_recipe
 from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
+from resnet_jax.text import counted
 
 if TYPE_CHECKING:
     from resnet_jax.inference.evaluation import Evaluation
@@ -240,6 +241,7 @@ def run_export(args: argparse.Namespace) -> int:
     out = export_path(args, (".safetensors", ".onnx"))
     from resnet_jax.weights.file import write_weights
     from resnet_jax.weights.onnx_file import require_onnx, write_onnx
+    from resnet_jax.weights.pretrained import OUTPUTS
 
     if is_onnx := out.suffix == ".onnx":
         require_onnx()
@@ -249,7 +251,8 @@ def run_export(args: argparse.Namespace) -> int:
         (write_onnx if is_onnx else write_weights)(trained, out)
     except OSError as error:
         raise paths.cannot_write(out, error) from None
-    log.info(f"Wrote {out}: {trained.architecture.name}, {len(trained.classes):,} classes.")
+    outputs = counted(len(trained.classes), *OUTPUTS[trained.task])
+    log.info(f"Wrote {out}: {trained.architecture.name}, {outputs}.")
     if args.json:
         described = {
             key: dataclasses.asdict(getattr(trained, key))
