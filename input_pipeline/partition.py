@@ -120,7 +120,8 @@ class _Partition:
         """
         own, totals = self._counts[groups], self._totals.tolist()
         entries = zip(own.indices.tolist(), own.data.tolist(), strict=True)
-        have, wanted = self._have.tolist(), (self._wanted + 1e-9).tolist()
+        have = [row.tolist() for row in self._have]
+        wanted = [(row + 1e-9).tolist() for row in self._wanted]
         sizes, parts = [0.0] * len(have), []
         for length in np.diff(own.indptr).tolist():
             fills, counts = [0.0] * len(have), list(itertools.islice(entries, length))

@@ -95,8 +95,9 @@ class Sheet:
         return list(dict.fromkeys(name.strip() for name in target.split(",") if name.strip()))
 
     def keep(self, rows: Sequence[bool]) -> None:
-        for each in (self.table.rows, self.table.lines, self.splits):
-            each[:] = itertools.compress(each, rows)  # type: ignore[assignment]
+        self.table.rows = list(itertools.compress(self.table.rows, rows))
+        self.table.lines = list(itertools.compress(self.table.lines, rows))
+        self.splits = list(itertools.compress(self.splits, rows))
 
     def drop_units_and_totals(self, images: int) -> None:
         """The rows at either end that are about the columns. `images` is a column's place."""
