@@ -159,7 +159,9 @@ def _resized_crop(
     else:
         with source.named_in_errors():
             data = source.read(*source.arguments)
-            if (crop := decode_box(data, choose)) is None:
+            if (part := decode_box(data, choose)) is not None:
+                crop = part
+            else:
                 crop = transforms.cropped(decode_image(data, source.pixel_range), choose)
     image = resize(crop, len(out), len(out))
     if flip:

@@ -53,7 +53,7 @@ def measure(config: Config, workdir: Path) -> None:
     step, loader = prepare(config, dataset, alone)
     record = resume.new_record(config, step, dataset, alone.size)
     with loader, EverySecondEpoch(workdir, config, stop) as folder:
-        folder.begin(record)
+        folder.begin(record, 0)
         run = Run(config, loader, step.initial_state(), record, alone, folder, Display())
         fit(step, run, stop)
     seconds = [

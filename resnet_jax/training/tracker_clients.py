@@ -79,7 +79,7 @@ _connected: list[_Wandb | _Mlflow] = []
 
 def connect(to: str, run: str | None, name: str, folder: str, settings: dict[str, Any]) -> str:
     """Continue the tracker's `run`, or begin one. Returns its id."""
-    _connected.append({"wandb": _Wandb, "mlflow": _Mlflow}[to](run, name, folder, settings))
+    _connected.append((_Wandb if to == "wandb" else _Mlflow)(run, name, folder, settings))
     return _connected[-1].run
 
 
