@@ -99,5 +99,6 @@ class ConvNeXt(nn.Module):
         for index, depth in enumerate(self.depths):
             features = self.features * 2**index
             x = Stage((conv, dense, norm), features, depth, name=f"stage{index + 1}")(x)
-        logits = dense(self.num_classes, name="head")(norm(name="norm")(x.mean(axis=(1, 2))))
+        x = norm(name="norm")(x.mean(axis=(1, 2)))
+        logits = dense(features=self.num_classes, name="head")(x)
         return logits.astype(jnp.promote_types(self.dtype, jnp.float32))

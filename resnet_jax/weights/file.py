@@ -99,6 +99,11 @@ def _read(path: Path, source: str) -> tuple[names.Tensors, dict[str, str]]:
             start = file.read(9)
         if start[8:] != b"{" and start.startswith(_PICKLE_STARTS):
             raise refuse_pickle(path, source)
+        if start[8:] != b"{" and path.suffix == ".onnx":
+            raise InputError(
+                f"{source} is ONNX, which is for other runtimes. Give the run's work folder, or a "
+                ".safetensors export."
+            )
         if path.stat().st_size > LARGEST_FILE:
             raise InputError(f"{source} is over the limit of {LARGEST_FILE >> 30} GiB for weights.")
         with safetensors.safe_open(path, "np") as opened:

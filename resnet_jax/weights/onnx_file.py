@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from resnet_jax.weights.onnx_graph import Graph
 
 INPUT, OUTPUT, BATCH = "images", "logits", "batch"
-LARGEST_CONTENT = 2**31 - 2**20  # a protocol buffer ends at 2 GiB, with its framing
+LARGEST_CONTENT = 2**31 - 2**22  # a protocol buffer ends at 2 GiB, and the nodes need room too
 
 
 def require_onnx() -> None:
@@ -34,8 +34,8 @@ def write_onnx(trained: PretrainedModel, path: Path) -> None:
     from resnet_jax.weights.onnx_graph import OPSET
 
     graph, size = _convert(trained), trained.preprocessing.size
-    metadata, parts = describe(trained), (*graph.nodes, *graph.constants)
-    if sum(part.ByteSize() for part in parts) + len(str(metadata)) > LARGEST_CONTENT:
+    metadata = describe(trained)
+    if sum(x.ByteSize() for x in graph.constants) + len(str(metadata)) > LARGEST_CONTENT:
         raise _cannot_convert("it is over the format's limit of 2 GiB")
 
     ends = [

@@ -6,7 +6,7 @@ of axes in which it was made, so a ConvNet is channels-first throughout, as ONNX
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax.extend.core import Literal
@@ -62,7 +62,9 @@ class Graph:
 
         def read(atom: Any) -> Operand:
             return (
-                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+                np.asarray(atom.val, cast(Any, atom.aval).dtype)
+                if isinstance(atom, Literal)
+                else known[atom]
             )
 
         for equation in jaxpr.eqns:

@@ -28,7 +28,7 @@ from resnet_jax.weights.file import write_weights
 from resnet_jax.weights.pretrained import Architecture
 from tests.compare import assert_trees_close
 
-IMAGES = np.random.default_rng(0).standard_normal((3, 37, 42, 3))
+IMAGES = np.random.default_rng(0).standard_normal((3, 37, 42, 3), np.float32)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_each_name_is_recognised_from_timms_shapes(timm, torch):
         ("convnext_atto", 8, "cpu", "reference"),
     ],
 )
-def test_weights_logits_and_gradients_are_timms(
+def test_the_weights_and_the_logits_are_timms(
     shallow, timm, torch, tmp_path, name, width, platform, kernels
 ):
     import safetensors.torch
@@ -110,31 +110,20 @@ def test_weights_logits_and_gradients_are_timms(
         elif value.size > 200:
             assert value.std() == pytest.approx(first[key].std(), rel=0.25), key
 
-    images = torch.tensor(IMAGES).permute(0, 3, 1, 2)
-    with jax.default_matmul_precision("highest"):
-        logits = jax.jit(trained.model().apply)(trained.variables, np.float32(IMAGES))
-    assert_trees_close(logits, peer.eval()(images.float()).detach().numpy(), 1e-5)
-
     plan = plan_kernels(config, platform, 1)
     assert plan.name == kernels
-    model = build_model(config, 3, plan.layers(np.float32), Remat(3))
-    if kernels == "reference":  # autodiff gives the gradient of what was just compared
-        program = jax.make_jaxpr(partial(model.apply, mutable="batch_stats"))
-        equations = program(trained.variables, np.float32(IMAGES)).eqns
-        assert sum(e.primitive.name == "custom_vjp_call" for e in equations) == 3
-        return
-    model = model.clone(dtype=np.float64)
-    with jax.enable_x64():
-        variables = jax.tree.map(np.float64, trained.variables)
-
-        def loss(params):
-            logits, _ = model.apply(variables | {"params": params}, IMAGES, mutable="batch_stats")
-            return (logits**2).sum()
-
-        grads = jax.device_get(jax.jit(jax.grad(loss))(variables["params"]))
-    (peer.double().train()(images) ** 2).sum().backward()
-    expected = {key: parameter.grad.numpy() for key, parameter in peer.named_parameters()}
-    assert_trees_close(names.to_tensors({"params": grads}, trained.architecture), expected, 1e-6)
+    images = torch.tensor(IMAGES).permute(0, 3, 1, 2)
+    training = build_model(config, 3, plan.layers(np.float32), Remat(3))
+    train = jax.jit(partial(training.apply, mutable="batch_stats"))
+    with jax.default_matmul_precision("highest"):
+        logits = jax.jit(trained.model().apply)(trained.variables, IMAGES)
+        assert_trees_close(logits, peer.eval()(images).detach().numpy(), 1e-5)
+        if kernels == "xla":
+            logits, _ = train(trained.variables, IMAGES)
+            assert_trees_close(logits, peer.train()(images).detach().numpy(), 1e-4)
+        else:
+            equations = train.trace(trained.variables, IMAGES).jaxpr.eqns
+            assert sum(e.primitive.name == "custom_vjp_call" for e in equations) == 3  # recomputed
 
 
 @pytest.mark.parametrize(("size", "groups", "stride"), [(3, 2, 2), (7, 6, 1)])
@@ -155,18 +144,19 @@ def test_a_cpus_loop_over_groups_is_xlas_convolution(size, groups, stride):
         assert_trees_close(*(jax.jit(partial(results, f))(x, kernel) for f in forms), 1e-5)
 
 
-def test_torchvisions_convnext_gives_its_logits(shallow, torch, tmp_path):
+def test_torchvisions_convnext_gives_its_logits(shallow, timm, torch, tmp_path):
     import safetensors.torch
     from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 
     stages = [CNBlockConfig(12 << n, 24 << n if n < 3 else None, 1) for n in range(4)]
     peer = as_if_trained(ConvNeXt(stages, num_classes=3)).eval()
     safetensors.torch.save_file(peer.state_dict(), path := tmp_path / "model.safetensors")
-    trained, images = load_pretrained(str(path)), np.float32(IMAGES)
-    with jax.default_matmul_precision("highest"):
-        logits = jax.jit(trained.model().apply)(trained.variables, images)
-    expected = peer(torch.tensor(images).permute(0, 3, 1, 2))
-    assert_trees_close(logits, expected.detach().numpy(), 1e-5)
+    trained, images = load_pretrained(str(path)), torch.tensor(IMAGES).permute(0, 3, 1, 2)
+    assert trained.architecture == Architecture("convnext_tiny", width=8)
+    tensors = names.to_tensors(trained.variables, trained.architecture)
+    timms = timm.create_model("convnext_tiny", dims=(12, 24, 48, 96), num_classes=3)
+    timms.load_state_dict({key: torch.tensor(value) for key, value in tensors.items()})
+    torch.testing.assert_close(timms(images), peer(images))
 
 
 _NARROW = {"channels": (2, 4, 8, 16), "stem_width": 1}

@@ -50,6 +50,7 @@ def test_export_writes_a_file_that_describes_itself(cli, narrow, tmp_path):
     assert (metadata["preprocessing"]["size"], metadata["preprocessing"]["letterbox"]) == (16, True)
     assert "Transpose" not in {node.op_type for node in onnx.load("out.onnx").graph.node}
     assert cli("export", "in.safetensors", "out.onnx")[0] == 2
+    assert "out.onnx is ONNX" in cli("export", "out.onnx", "back.safetensors")[2]
 
 
 @pytest.mark.parametrize(
