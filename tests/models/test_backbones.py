@@ -1,5 +1,6 @@
 """The networks that are timm's, against timm's own."""
 
+import dataclasses
 import json
 from functools import partial
 from unittest import mock
@@ -22,6 +23,8 @@ from resnet_jax.models.registry import (
 )
 from resnet_jax.models.remat import Remat
 from resnet_jax.networks import FROM_TIMM
+from resnet_jax.recipes import load_recipe
+from resnet_jax.training import finetune
 from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights import names
 from resnet_jax.weights.file import write_weights
@@ -197,3 +200,11 @@ def test_no_variant_reaches_the_hopper_kernels(name):
 def test_a_width_must_give_each_group_whole_channels():
     with pytest.raises(InputError, match="multiple of 16 for resnext50_32x4d"):
         check(Config(model=ModelConfig("resnext50_32x4d", width=8)))
+
+
+@pytest.mark.parametrize(("lr", "warned"), [(1e-3, True), (2e-4, False)])
+def test_a_rate_that_ruins_a_trained_convnext_is_named(caplog, monkeypatch, narrow, lr, warned):
+    trained = dataclasses.replace(narrow, architecture=Architecture("convnext_atto"))
+    monkeypatch.setattr(finetune, "load_pretrained", lambda *_, **__: trained)
+    finetune.find_weights(override(load_recipe("finetune"), {"optimizer.lr": lr}), None)
+    assert ("--lr 0.0002" in caplog.text) == warned
