@@ -72,6 +72,10 @@ def test_images_may_lie_elsewhere(tmp_path):
     for start in ("../images/", "images/", f"{tmp_path}/images/", ""):
         rows = [(start + name, label) for name, label in TRUTH.items()]
         assert labels_of(read(table(tmp_path / "meta/t.csv", ["a", "b"], rows))) == TRUTH
+    images(tmp_path / "far/away")
+    rows = [(f"{tmp_path}/far/away/{name}", "cat") for name in ("001.jpg", "x.jpg", "002.jpg")]
+    with pytest.raises(DataError, match=r"row 3, names .*x\.jpg"):
+        read(table(tmp_path / "meta/t.csv", ["a", "b"], rows))
 
 
 @pytest.mark.parametrize(

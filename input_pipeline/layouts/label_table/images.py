@@ -117,8 +117,10 @@ def _narrowed(
 def _by_path(sheet: Sheet, place: int, scanner: Scanner) -> ImageColumn | None:
     """For paths that are right as they stand, so that nothing has to be searched."""
     home, sample = sheet.path.parent, sheet.sample(place)
-    above = home.parents[:2] if all(map(_folder, sample)) else ()
-    bases = (str(base) for base in (home, *above) if all(_is_there(base, c) for c in sample))
+    have_folders = all(map(_folder, filter(None, sample)))
+    # A bare name that is not here may be in a subfolder. A path that is not here is missing.
+    above, enough = (home.parents[:2], len(sample) // 2 + 1) if have_folders else ((), len(sample))
+    bases = (str(b) for b in (home, *above) if sum(_is_there(b, c) for c in sample) >= enough)
     if not (base := next(bases, None)):
         return None
 
