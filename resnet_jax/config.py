@@ -414,13 +414,17 @@ def _check_network(config: Config) -> None:
         raise InputError(f"augment, label_smoothing and loss are for classifiers, not for {name}.")
 
 
+CONVNEXT_LR = 2e-4  # convnext_atto reached 94% with it on 72 photographs, and 69% with 1e-3
+
+
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with other values under the dotted keys. Text is read as the setting's type.
 
     Another `model.name` brings its own image size and class count, where `config` had those of its
-    network and `changes` gives none. A detector always brings its size.
+    network and `changes` gives none. A detector always brings its size. In the same way, ConvNeXt's
+    weights in the place of a ResNet's bring their own learning rate.
     """
-    before = NETWORKS.get(config.model.name)
+    before, weights_before = NETWORKS.get(config.model.name), str(config.model.weights)
     types_ = {key: spec.type for key, spec, _ in _leaves(config)}
     for key, value in changes.items():
         if key not in types_:
@@ -428,6 +432,15 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
         if isinstance(value, str):
             value = parse(key, types_[key], value)
         config = _replace(config, key.split("."), value)
+    families = ("resnet" in weights_before, "convnext" in str(config.model.weights).lower())
+    adapts_all = config.optimizer.name == "adamw" and not config.model.freeze_backbone
+    if (
+        all(families)
+        and adapts_all
+        and "model.weights" in changes
+        and "optimizer.lr" not in changes
+    ):
+        config = _replace(config, ["optimizer", "lr"], min(config.optimizer.lr, CONVNEXT_LR))
     after, data = NETWORKS.get(str(config.model.name)), config.data
     if before and after and before != after and config.model.name != CUSTOM:
         if "data.image_size" not in changes and (

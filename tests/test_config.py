@@ -94,3 +94,13 @@ def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[1] / "docs" / "training.md").read_text()
     keys = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
     assert set(settings(Config())) <= set(re.findall(r"`([\w.]+)`", keys))
+
+
+def test_convnexts_weights_bring_their_learning_rate_unless_one_is_given():
+    def rate(**more):
+        changes = {"model.weights": "hf:timm/convnext_tiny.fb_in1k"} | more
+        return override(load_recipe("finetune"), changes).optimizer.lr
+
+    assert rate() == 2e-4
+    assert rate(**{"optimizer.lr": 1e-3}) == rate(**{"model.freeze_backbone": True}) == 1e-3
+    assert rate(**{"model.weights": "hf:timm/resnet18.a1_in1k"}) == 1e-3

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from input_pipeline.targets import TargetScale
-from resnet_jax.config import Config, check, override, settings
+from resnet_jax.config import CONVNEXT_LR, Config, check, override, settings
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.models.initializers import Variables
 from resnet_jax.networks import CUSTOM, MEAN_RGB, STD_RGB, is_convnext
@@ -22,7 +22,6 @@ from resnet_jax.training.trained import load_pretrained, newest_record
 from resnet_jax.weights.pretrained import OUTPUTS, PretrainedModel
 
 _ARCHITECTURE = ("model.name", "model.stem", "model.width")
-_CONVNEXT_LR = 2e-4  # convnext_atto reached 94% with it on 72 photographs, and 69% with 1e-3
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +66,11 @@ def _announced(config: Config, decided: dict[str, object]) -> dict[str, object]:
         f"{key}={value}" for key, value in decided.items() if settings(config)[key] != value
     ]:
         log.info(f"The network is that of the weights, so {' and '.join(other)}.")
-    is_hasty = config.optimizer.name == "adamw" and config.optimizer.lr > 2 * _CONVNEXT_LR
+    is_hasty = config.optimizer.name == "adamw" and config.optimizer.lr > 2 * CONVNEXT_LR
     if is_hasty and is_convnext(str(decided["model.name"])) and not config.model.freeze_backbone:
         log.warning(
             f"At a learning rate of {config.optimizer.lr:g}, a ConvNeXt forgets much of what it "
-            f"had learned. Try --lr {_CONVNEXT_LR:g}."
+            f"had learned. Try --lr {CONVNEXT_LR:g}."
         )
     return decided
 
