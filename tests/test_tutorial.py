@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -37,6 +38,10 @@ def test_the_tutorials_five_commands(cli, tmp_path, monkeypatch):
     for command in map(shlex.split, commands):
         status, _, said = cli(*command, *(small if command[0] == "train" else ()))
         assert status == 0, said
+
+    new = shutil.copy(images / "img_0000.jpg", tmp_path)
+    status, _, said = cli("predict", "checkpoints/finetune", new, "--heatmaps", images / "maps")
+    assert (status, "inside the data set" in said) == (2, True)
 
     with (tmp_path / "predictions.csv").open(encoding="utf-8-sig") as file:
         predictions = list(csv.DictReader(file))

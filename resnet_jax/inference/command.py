@@ -132,11 +132,11 @@ def _kept_whole(
     weights = cli.user_path(args.weights)
     files, folders = paths.files_of_weights(weights), paths.saves_in(weights)
     if trained.data_path:
-        data = cli.user_path(trained.data_path)
-        if not data.is_dir():
+        if not (data := cli.user_path(trained.data_path)).is_dir():
             files.append(data)
-        elif data.is_absolute() or not Path.cwd().is_relative_to(data.resolve()):  # unlike "."
-            folders.append(data)
+        for root in filter(Path.is_dir, [data, Path(trained.data_root or data)]):
+            if data.is_absolute() or not Path.cwd().is_relative_to(root.resolve()):  # unlike "."
+                folders.append(root)
     return files, folders
 
 

@@ -55,6 +55,8 @@ class RunRecord:
     """What the setting came to when the run began."""
     joins_identical: bool = False
     """See `Dataset.joins_identical`."""
+    data_root: str | None = None
+    """The absolute folder of its images, which a table's path does not tell."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "RunRecord":

@@ -85,6 +85,7 @@ def new_record(config: Config, step: TrainStep, dataset: Dataset, processes: int
         held_out=dataset.held_out,
         task=dataset.task,
         joins_identical=dataset.joins_identical,
+        data_root=str(dataset.root),
         target_scale=TargetScale.of(dataset.train.labels) if dataset.task == "regression" else None,
         best_by=resolve_best_by(config.best_by, dataset.task),
     )

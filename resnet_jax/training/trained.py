@@ -89,6 +89,7 @@ def _from_run(workdir: Path, latest: bool, build: Build | None) -> PretrainedMod
         splits=config.data.splits,
         columns=(config.data.target, config.data.group),
         data_path=config.data.path,
+        data_root=record.data_root,
         build=build,
     )
     return trained.in_units(record.target_scale) if record.target_scale else trained

@@ -124,6 +124,8 @@ class PretrainedModel:
     columns: tuple[str | None, str | None] = (None, None)
     """Its `data.target` and `data.group`."""
     data_path: str | None = None
+    data_root: str | None = None
+    """See `RunRecord.data_root`."""
     build: Build | None = None
     """The recipe's, for a network of the user's own."""
     target_scale: TargetScale | None = None
