@@ -336,3 +336,75 @@ def test_a_table_is_read_to_fit_the_model_that_is_scored(tmp_path):
     assert list(found.order) == ["cat", "dog", "red fox"]
     assert np.array_equal(found.training.values, [[0, 1, 0], [0, 0, 1]])
     assert column(tmp_path, ["Dog", "Dog"], task="classes", **model).training.classes == ["dog"] * 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*(f"{a} of {b}" for a in "23456" for b in ("clubs", "hearts", "spades")), "joker"],
+        [f"{a} {b}" for a in ("ripe", "raw", "bad") for b in ("fig", "kiwi", "bell pepper")],
+        ["3 + 3", "3 + 4", "4 + 3", "4 + 4", "4 + 5", "5 + 4", "benign"],
+    ],
+)
+def test_classes_whose_names_share_words_are_no_lists(tmp_path, names):
+    found = column(tmp_path, names)
+    assert (found.task, found.order) == ("classes", sorted(names))
+
+
+@pytest.mark.parametrize(
+    ("cells", "remedy"),
+    [
+        ([f"{n}.5%" for n in range(30)], "remove '%'"),
+        ([f"{n} mm" for n in range(30)], "remove 'mm'"),
+        (["[0, 1, 0]", "[0, 0, 0]", "[1, 1, 1]"], "a column of its own"),
+        (["[2.5, 7.1]", "[3.5, 1.0]"], "a column of its own"),
+    ],
+)
+def test_amounts_and_vectors_do_not_become_labels(tmp_path, cells, remedy):
+    with pytest.raises(DataError, match=f"row 2.*{remedy}"):
+        column(tmp_path, cells, mark="\t")
+    assert len(column(tmp_path, cells, mark="\t", task="classes").order) == len(cells)
+
+
+def test_a_stray_cell_does_not_hide_the_column_of_splits(tmp_path):
+    images(tmp_path)
+    rows = zip(TRUTH, TRUTH.values(), [*["train"] * 8, *["test"] * 3, "exclude"], strict=True)
+    with pytest.raises(DataError, match="row 13, has 'exclude' in column 'phase'"):
+        read(table(tmp_path / "t.csv", ["file", "y", "phase"], rows), target="y")
+
+
+def test_the_groups_may_be_the_splits(tmp_path):
+    images(tmp_path)
+    rows = zip(TRUTH, TRUTH.values(), "AAAABBBBCCCC", strict=True)
+    path = table(tmp_path / "t.csv", ["file", "y", "site"], rows)
+    assert list(labels_of(read(path, "train=A+C,val=B", group="site"), "val")) == list(TRUTH)[4:8]
+
+
+@pytest.mark.parametrize("heading", ["patient", "split"])
+def test_a_namesake_in_another_folder_is_not_the_missing_image(tmp_path, heading):
+    folders = ["p1", "p2"] if heading == "patient" else ["training", "valid"]
+    images(tmp_path / folders[0])
+    images(tmp_path / folders[1], list(TRUTH)[1:])
+    rows = [(folder, *pair) for folder in reversed(folders) for pair in TRUTH.items()]
+    del rows[12]
+    with pytest.raises(DataError, match=r"row 2, names '001\.jpg', an image that is missing"):
+        read(table(tmp_path / "t.csv", [heading, "file", "y"], rows), target="y")
+
+
+def test_one_missing_image_does_not_switch_to_a_copy_of_the_folder(tmp_path):
+    images(tmp_path / "old")
+    images(tmp_path / "images", list(TRUTH)[1:])
+    with pytest.raises(DataError, match=r"could be .*images/002\.jpg or .*old/002\.jpg"):
+        read(table(tmp_path / "t.csv", ["file", "y"], TRUTH.items()))
+
+
+def test_a_few_copies_and_namesakes_change_nothing(tmp_path):
+    images(tmp_path / "a/scans")
+    images(tmp_path / "a/samples", list(TRUTH)[:2])
+    found = read(table(tmp_path / "a/t.csv", ["file", "y"], TRUTH.items()))
+    assert found.root == tmp_path / "a/scans"
+    images(tmp_path / "b/train")
+    images(tmp_path / "b/test", list(TRUTH)[:8])
+    rows = zip(TRUTH, TRUTH.values(), [*["train"] * 9, *["val"] * 3], strict=True)
+    found = read(table(tmp_path / "b/t.csv", ["file", "y", "split"], rows))
+    assert list(labels_of(found, "val")) == list(TRUTH)[9:]

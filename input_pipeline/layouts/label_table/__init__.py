@@ -137,11 +137,13 @@ def _open(path: Path, said: Splits | None, wanted: LabelColumns, scanner: Scanne
         tables = [table._replace(split=None)]
     by_column = None if said == NONE or (path.is_dir() and names_tables(said)) else said
     for sheet, _, split in tables:
+        column, others = None, set(sheet.taken)
         if wanted.group and (group := sheet.find(wanted.group)) is not None:
             sheet.taken.add(group)
-        column = None
         if said is None or by_column:
             column = sheet.split_column(by_column, sheet.taken)
+            if by_column and column is None:  # the groups themselves, as when one site validates
+                column = sheet.split_column(by_column, others)
         elif said == NONE:
             with contextlib.suppress(DataError):
                 sheet.split_column(None, sheet.taken)  # which is then no candidate for the labels

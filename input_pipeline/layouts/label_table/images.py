@@ -71,22 +71,43 @@ def image_column(sheet: Sheet, top: Path, scanner: Scanner, split: str | None) -
 def image_of_each_row(sheet: Sheet, match: ImageColumn) -> list[str]:
     cells = sheet.column(match.place)
     fits = [match.find(cell) if cell else [] for cell in cells]
-    if missing := [row for row, found in enumerate(fits) if not found]:
+    missing = [row for row, found in enumerate(fits) if not found]
+    if not missing and (doubtful := [row for row, found in enumerate(fits) if len(found) > 1]):
+        certain = {os.path.dirname(match.pool[found[0]]) for found in fits if len(found) == 1}
+        are_most = 2 * len(doubtful) > len(fits)
+        for row in doubtful:
+            fits[row] = _narrowed(sheet, row, match, fits[row], certain, are_most)
+        if are_most:
+            missing = _namesakes(sheet, [match.pool[found[0]] for found in fits], doubtful)
+    if missing:
         row, more = missing[0], [str(sheet.table.lines[n]) for n in missing[1:7]]
         what = f"names {cells[row]!r}, an image that is missing" if cells[row] else "names no image"
         if more:
             rows = ", ".join([*more[:5], *(["..."] if more[5:] else [])])
             what += f" (as do {len(missing) - 1:,} more: rows {rows})"
         raise DataError(f"{sheet.where(row)}, {what}. Add the image, or correct or remove the row.")
-    if doubtful := [row for row, found in enumerate(fits) if len(found) > 1]:
-        certain = {os.path.dirname(match.pool[found[0]]) for found in fits if len(found) == 1}
-        for row in doubtful:
-            fits[row] = _narrowed(sheet, row, match, fits[row], certain)
     return [match.pool[found[0]] for found in fits]
 
 
+def _namesakes(sheet: Sheet, paths: list[str], narrowed: list[int]) -> list[int]:
+    """The rows that found a name only in another patient's folder, or another split's."""
+    folders = list(map(_folder, paths))
+    top = len(os.path.commonpath(set(folders)).rstrip("/")) + 1
+    names = {folder: folder[top:].split("/")[:-1] for folder in set(folders)}
+    said = {
+        folder: {*map(name_key, own), *filter(None, map(split_of, own))}
+        for folder, own in names.items()
+    }
+    for cells in (sheet.splits, *map(sheet.column, range(len(sheet.header)))):
+        if all(name_key(cells[row]) in said[folders[row]] for row in narrowed):
+            keys = {cells[row]: name_key(cells[row]) for row in narrowed}  # these have folders
+            rows = (row for row, cell in enumerate(cells) if cell in keys)
+            return [row for row in rows if keys[cells[row]] not in said[folders[row]]]
+    return []
+
+
 def _narrowed(
-    sheet: Sheet, row: int, match: ImageColumn, fits: list[int], certain: set[str]
+    sheet: Sheet, row: int, match: ImageColumn, fits: list[int], certain: set[str], are_most: bool
 ) -> list[int]:
     """Several folders hold the name. The row's class, patient or split may say which is meant."""
     cells, split = sheet.table.rows[row], sheet.splits[row]
@@ -98,13 +119,11 @@ def _narrowed(
     if len(fits) > 1:
         shared = os.path.commonpath([match.pool[n] for n in fits])
         folders = {n: os.path.dirname(match.pool[n]) for n in fits}
-        tests: list[Callable[[str], bool]] = [
-            lambda folder: split_of(folder[len(shared) :]) == split,
-            certain.__contains__,
-            lambda folder: is_wrapper(os.path.basename(folder)),
-        ]
-        for test in tests:
-            fits = [n for n in fits if test(folders[n])] or fits
+        fits = [n for n in fits if split_of(folders[n][len(shared) :]) == split] or fits
+        used = [n for n in fits if folders[n] in certain] or fits
+        usual = [n for n in fits if is_wrapper(os.path.basename(folders[n]))] or fits
+        # These disagree if `images/` lacks a file that a copy of it has, or holds a few samples.
+        fits = [n for n in used if n in usual] or (fits if are_most else used)
     if len(fits) > 1:
         raise DataError(
             f"{sheet.where(row)}: {name!r} could be {match.pool[fits[0]]} or "

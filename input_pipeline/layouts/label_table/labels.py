@@ -27,6 +27,7 @@ _FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vra
 _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "falsch", "faux"), 0.0)
 _MINUS_ONE = {"-1", "-1.0"}
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")
+_WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s?([^\s0-9.,]{1,8})")
 
 
 class Rows:
@@ -97,6 +98,8 @@ def read_labels(rows: Rows, names: list[str], wanted: LabelColumns) -> Labels:
             return labels
         if len(cells) > 2:
             why = "If its numbers are amounts, give --set data.task=regression."
+    elif task == "auto":
+        _require_no_units(rows, name, cells)
     outputs, number_of, problems = _outputs(Counter(column), wanted.outputs)
     values = np.fromiter(map(number_of.__getitem__, column), np.int32, len(column))
     return Labels("classes", outputs, values, why, problems)
@@ -187,6 +190,7 @@ def _list_mark(rows: Rows, name: str, cells: set[str], wanted: LabelColumns) -> 
     """What parts the labels in a cell. A comma or a space may as well be part of one name."""
     is_said = wanted.task == "multilabel"
     if cells and all(cell[0] + cell[-1] in ("[]", "{}") for cell in cells):
+        _require_no_vectors(rows, name, cells)
         return "["
     if mark := next((mark for mark in ";|" if any(mark in cell for cell in cells)), None):
         parts = [label_key(part) for cell in cells if mark in cell for part in _parts(cell, mark)]
@@ -202,7 +206,7 @@ def _list_mark(rows: Rows, name: str, cells: set[str], wanted: LabelColumns) -> 
         lists = {tuple(map(label_key, _parts(cell, mark))) for cell in cells}
         uses = Counter(part for parts in lists for part in set(parts))
         alone = {parts[0] for parts in lists if len(parts) == 1}
-        recombine = (len(lists) > len(uses) and len(set(map(len, lists))) > 1) or any(
+        recombine = (len(lists) > len(uses) and _one_extends_another(lists)) or any(
             len(parts) > 1 and alone.issuperset(parts) for parts in lists
         )
         if 2 * sum(map(_is_number, cells)) > len(cells) and mark == ",":
@@ -219,6 +223,38 @@ def _list_mark(rows: Rows, name: str, cells: set[str], wanted: LabelColumns) -> 
             raise _one_or_a_list(rows, name, mark)
         return None
     return None
+
+
+def _one_extends_another(lists: set[tuple[str, ...]]) -> bool:
+    """By one part, as tags do. The words of `ace of clubs` and `two of hearts` only alternate."""
+    return any(parts[:n] + parts[n + 1 :] in lists for parts in lists for n in range(len(parts)))
+
+
+def _require_no_vectors(rows: Rows, name: str, cells: set[str]) -> None:
+    """In `[0, 1, 0]` or `[2.5, 7.1]` a number's place has the meaning, so it names no label."""
+    lists = [_parts(cell, "[") for cell in cells]
+    parts = set(itertools.chain(*lists))
+    if len(set(map(len, lists))) > 1 or not all(map(_is_number, parts)):
+        return
+    if any(len(set(own)) < len(own) for own in lists) or not all(map(str.isdecimal, parts)):
+        row, cell = next(pair for pair in enumerate(rows.column(name)) if pair[1] in cells)
+        raise NotADatasetError(
+            f"{rows.where(row)}, has {cell[:40]!r}, but a list in a cell must name the image's "
+            "labels. Give each of these numbers a column of its own, and name those with --target."
+        )
+
+
+def _require_no_units(rows: Rows, name: str, cells: set[str]) -> None:
+    """Or each of many amounts, such as `12.5%`, would be a class."""
+    amounts = {cell: found for cell in cells if (found := _WITH_UNIT.fullmatch(cell))}
+    units = {found[1] for found in amounts.values()}
+    if len(amounts) > max(FEW, len(cells) / 2) and len(units) == 1:
+        row, cell = next(pair for pair in enumerate(rows.column(name)) if pair[1] in amounts)
+        raise NotADatasetError(
+            f"{rows.where(row)}, has {cell[:40]!r}, one of {len(amounts):,} different amounts. For "
+            f"a regression, remove {units.pop()!r} from column {name!r}. For classes, give --set "
+            "data.task=classes."
+        )
 
 
 def _one_or_a_list(rows: Rows, name: str, mark: str) -> NotADatasetError:

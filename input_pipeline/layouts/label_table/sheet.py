@@ -150,7 +150,11 @@ class Sheet:
                 fits = set(meanings.values()) == set(said)
             else:
                 is_whole = len(meanings) == len(values - {""}) and "train" in meanings.values()
+                # One stray cell must not turn the test images into training images.
+                cells, splits = self.sample(place), set(meanings.values())
+                is_most = 2 * sum(cell in meanings for cell in cells) > len(cells)
                 fits = name_key(name) == "split" or (bool(meanings) and is_headed) or is_whole
+                fits |= is_most and splits > {"train"}
             if fits:
                 ranks[place] = name_key(name) == "split", is_headed
         best = [place for place, rank in ranks.items() if rank == max(ranks.values())]
