@@ -15,6 +15,9 @@ import scipy.special
 from resnet_jax.training import metrics
 
 RESAMPLES = 1000
+_FEWEST = 6
+"""Of fewer units, all lie on one side of the truth over 5% of the time, as then every draw does."""
+_LIMITS = {"mae": (0, math.inf), "rmse": (0, math.inf), "r2": (-math.inf, 1)}
 _Z = float(scipy.special.ndtri(0.975))
 
 Interval = tuple[float, float]
@@ -68,13 +71,15 @@ def _bootstrap(statistic: Statistic, units: np.ndarray, count: int) -> dict[str,
         for _ in range(RESAMPLES)
     ]
     # Hesterberg's expanded percentiles: the plain ones are too narrow for few groups.
-    tail = scipy.special.ndtr(
-        math.sqrt(count / (count - 1)) * scipy.special.stdtrit(count - 1, 0.025)
-    )
-    bounds = {}
+    reach = math.sqrt(count / (count - 1)) * scipy.special.stdtrit(count - 1, 0.975)
+    tail, observed, bounds = scipy.special.ndtr(-reach), statistic(np.ones(len(units))), {}
     for name in draws[0]:
         if defined := [draw[name] for draw in draws if not math.isnan(draw[name])]:
             low, high = np.quantile(defined, [tail, 1 - tail]).tolist()
+            if count < _FEWEST and low < high:  # so Student's interval is taken in
+                half, (least, most) = reach * np.std(defined), _LIMITS.get(name, (0, 1))
+                low = float(max(min(low, observed[name] - half), least))
+                high = float(min(max(high, observed[name] + half), most))
             bounds[name] = low, high
     return bounds
 

@@ -61,6 +61,13 @@ def test_an_interval_is_as_wide_as_theory_says_and_copies_in_a_group_do_not_narr
     )
 
 
+def test_few_groups_get_students_interval(scored):
+    errors = np.array([10, 11, 13], "f4")
+    found = scored("regression", np.zeros((3, 1), "f4"), errors[:, None], np.arange(3))
+    student = scipy.stats.t.interval(0.95, 2, errors.mean(), scipy.stats.sem(errors))
+    assert found.intervals.bounds["mae"] == pytest.approx(student, abs=0.4)
+
+
 def test_three_of_three_in_a_rare_class_leave_doubt(scored):
     true = np.repeat([0, 1], [300, 3])
     bounds = scored("classes", true, np.eye(2)[true]).intervals.bounds
