@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import python_calamine
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from input_pipeline.errors import DataError
@@ -18,6 +19,8 @@ ENDINGS = (".csv", ".tsv", ".xlsx", ".jsonl")
 MAX_CELLS = 100_000_000
 _MAX_UNZIPPED_BYTES = 2**31
 _EXTENT = re.compile(rb'<dimension ref="\w+:([A-Z]+)(\d+)"')
+_MERGED = {"load_merged_cells": True} if hasattr(python_calamine, "MergedCellsNotLoaded") else {}
+"""From 0.12 they must be asked for. Earlier versions always load them, and take no such word."""
 
 
 def read_table_file(path: Path, *names: str, likely: Collection[str] = ()) -> TextTable:
@@ -35,7 +38,7 @@ def _workbook(path: Path, names: Collection[str], likely: Collection[str]) -> Te
         _require_small(path)
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            sheets = {name: _sheet(book.get_sheet_by_name(name)) for name in shown}
+            sheets = {name: _sheet(book.get_sheet_by_name(name, **_MERGED)) for name in shown}
     except (CalamineError, zipfile.BadZipFile) as error:
         raise DataError(
             f"{path} is damaged, has a password, or is no workbook ({error}). Save it again."

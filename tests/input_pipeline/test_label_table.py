@@ -93,6 +93,7 @@ def test_titles_and_headers_are_told_from_rows(tmp_path, top):
     assert labels_of(read(write(tmp_path / "t.csv", text.encode("utf-16")))) == TRUTH
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_a_workbook_is_read_with_its_row_numbers_and_merged_cells(tmp_path):
     images(tmp_path)
     book = openpyxl.Workbook()
