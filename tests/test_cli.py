@@ -45,7 +45,7 @@ ROOT = Path(__file__).parents[1]
 )
 def test_a_slip_gets_advice_status_2_and_one_json_object(cli, tmp_path, command, message):
     write(tmp_path / "checkpoints/first/config.json", "{}")
-    write(tmp_path / "checkpoints/first/training_log.csv", "epoch")
+    write(tmp_path / "checkpoints/first/training_log.csv", "epoch,lr\n1,0.1\n2,0.05\n")
     write(tmp_path / "checkpoints/first/checkpoints/1/checksums.json", "{}")
     write(tmp_path / "checkpoints/first-bench/train.json", "{}")
     status, out, err = cli(*command.split(), "--json")

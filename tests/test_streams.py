@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.datasets import write, write_class_folders
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "docs" / "results" / "h200-tiny.json"
-NAME = "bad\x1b[2J\x9b\x07\r\nNo problems"
+NAME = "bad\x1b[2J\x9b\x07\t\r\nNo problems"
 
 
 @pytest.fixture
@@ -75,6 +76,8 @@ def test_control_characters_in_names_reach_no_terminal(cli, tmp_path, capsys):
     texts = [capsys.readouterr().err]
     for command in (("data", "check", data, "--list"), ("report", data), ("hardware", NAME)):
         texts.append("".join(cli(*command)[1:]))
+    texts[1], listed = re.subn(r"^(train|val)\t\d\t", "", texts[1], flags=re.M)  # our own tabs
+    assert listed == 7
     for text in texts:
         assert "bad" in text
         assert text.replace("\n", "").isprintable()
