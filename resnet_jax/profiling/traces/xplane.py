@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from google.protobuf import empty_pb2, message, unknown_fields  # type: ignore[import-untyped]
+from google.protobuf import empty_pb2, message, unknown_fields
 from jax.profiler import ProfileData
 
 from resnet_jax.profiling.timeline import STEP, Timeline, TimelineBuilder, TraceError, range_name
