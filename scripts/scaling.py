@@ -14,8 +14,8 @@ import jax
 
 from resnet_jax import cli
 from resnet_jax.baselines.workload import OURS, Workload
+from resnet_jax.bench_record import conditions
 from resnet_jax.benchmark import jax_step
-from resnet_jax.benchmark.record import conditions
 from resnet_jax.benchmark.train import TrainBenchmark
 from resnet_jax.cluster.distributed import Cluster
 from resnet_jax.cluster.preemption import PreemptionHandler

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 import resnet_jax
+from resnet_jax.cluster import child
 from resnet_jax.config import override
 from resnet_jax.gpu import cpu_fallback, traced
 from resnet_jax.main import main
@@ -144,3 +145,9 @@ def cli(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Without the cost of starting a subprocess for each measurement."""
+    monkeypatch.setattr(child, "call", lambda function, *args, **kwargs: function(*args, **kwargs))

@@ -94,17 +94,6 @@ def implementations(names: Sequence[str], machine: Machine) -> list[str]:
     return [OURS, *(name for name in names if name not in left_out)]
 
 
-def whole_machine() -> Machine:
-    """In a subprocess, since it starts JAX."""
-    import jax
-
-    from resnet_jax.gpu.devices import data_mesh
-    from resnet_jax.gpu.machine import describe_machine
-
-    data_mesh(1, 1)  # it explains a back end that cannot start
-    return describe_machine(data_mesh(jax.device_count()))
-
-
 def measure_step(
     name: str, workload: Workload, on_cpu: bool = False, parameters: int | None = None
 ) -> tuple[Measurement, Machine | None]:

@@ -8,13 +8,13 @@ from typing import Any
 
 from resnet_jax import cli
 from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, TORCH_MODES, Workload, classes_of
+from resnet_jax.bench_record import B, Progress, RecordFile
 from resnet_jax.benchmark import forward as inference
 from resnet_jax.benchmark import page
 from resnet_jax.benchmark import suite_command as suite
 from resnet_jax.benchmark.cases import baselines
 from resnet_jax.benchmark.infer import bench_infer
 from resnet_jax.benchmark.input import bench_input
-from resnet_jax.benchmark.record import B, Progress, RecordFile
 from resnet_jax.benchmark.scan import LARGEST_BATCH, bench_scan
 from resnet_jax.benchmark.suite_page import scan_document
 from resnet_jax.benchmark.train import bench_train
@@ -27,6 +27,7 @@ from resnet_jax.storage import paths
 from resnet_jax.storage.outputs import Guard
 from resnet_jax.timing import Method
 from resnet_jax.training.command import read_measured_config
+from resnet_jax.workloads import command as workloads
 
 _USUAL_STEPS = "20, or enough for half a second"
 _WORKDIR = "the record goes to DIR-bench (default: checkpoints/<recipe>)"
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def add_parser(commands: Any) -> None:
-    kinds = cli.add_group(commands, "bench", "Measure speed, beside PyTorch and stock Flax.")
+    kinds = cli.add_group(commands, "bench", "Measure speed, beside PyTorch and other baselines.")
 
     summary = "Time the trainer's own step, on synthetic data of the recipe's shapes."
     parser = cli.add_command(kinds, "train", run_train, summary)
@@ -78,6 +79,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--originals", metavar="DIR", help="the image files for PyTorch, when --data is packed"
     )
+
+    workloads.add_parsers(kinds)
 
 
 def _add_shared_arguments(

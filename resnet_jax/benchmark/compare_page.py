@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from resnet_jax.bench_record import unfinished
 from resnet_jax.benchmark.compare import Comparison, Entry, Row
-from resnet_jax.benchmark.record import unfinished
 from resnet_jax.benchmark.scores import IMAGES, Score
 from resnet_jax.report.document import COLOURS, Document, Figure, Point, Series, Table
 
@@ -92,10 +92,11 @@ def _same_code(comparison: Comparison, name: str, first: str) -> str:
         parts.setdefault(_part(entry.score), []).append(entry.ratio or 1)
     means = {part: f"{statistics.geometric_mean(ratios):.2f}x" for part, ratios in parts.items()}
     cases = f"the geometric mean of {len(entries)} cases" if len(entries) > 1 else "one case"
-    if "" in means:
+    if list(means) == [""]:
         speed = f"runs at {means['']} the rate of {first}"
     else:
-        speed = f"against {first}: {', '.join(f'{part} {mean}' for part, mean in means.items())}"
+        listed = ", ".join(f"{part or 'networks'} {mean}" for part, mean in means.items())
+        speed = f"against {first}: {listed}"
         cases = f"geometric means over {len(entries)} cases" if len(means) > 1 else cases
     everything = (e for row in (*comparison.same_code, comparison.unmatched) for e in row)
     others = sum(entry.source == name for entry in everything) - len(entries)
@@ -106,7 +107,7 @@ def _same_code(comparison: Comparison, name: str, first: str) -> str:
 
 
 def _part(score: Score) -> str:
-    """Of the hardware. A benchmark has none."""
+    """Of the hardware, or a workload's stage. A network has none."""
     return "" if score.unit == IMAGES else score.task.partition(",")[0]
 
 

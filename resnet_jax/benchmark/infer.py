@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 
 from resnet_jax.baselines.workload import OURS, Workload
+from resnet_jax.bench_record import Benchmark, Progress, conditions
 from resnet_jax.benchmark import cases
 from resnet_jax.benchmark.forward import BACK_ENDS, UNTRACED, Inference, measure_all
-from resnet_jax.benchmark.record import Benchmark, Progress, conditions
 from resnet_jax.cluster import child
 from resnet_jax.errors import InputError, RunError
 from resnet_jax.networks import CUSTOM, FROM_TIMM, NETWORKS, is_resnet

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from resnet_jax.baselines.workload import OURS, require_torch
-from resnet_jax.benchmark.record import Benchmark, Progress, conditions
+from resnet_jax.bench_record import Benchmark, Progress, conditions
 from resnet_jax.cluster import child
 from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import InputError

@@ -1,10 +1,10 @@
 """`bench train`, `bench input` and `bench infer` as tables."""
 
 from resnet_jax.baselines.workload import OURS
+from resnet_jax.bench_record import Benchmark, unfinished
 from resnet_jax.benchmark.forward import TOLERANCES
 from resnet_jax.benchmark.infer import InferBenchmark
 from resnet_jax.benchmark.input import InputBenchmark
-from resnet_jax.benchmark.record import Benchmark, unfinished
 from resnet_jax.benchmark.train import TrainBenchmark
 from resnet_jax.report.document import Document, Point, Table
 

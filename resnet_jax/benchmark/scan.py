@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resnet_jax.baselines.workload import Workload
+from resnet_jax.bench_record import Benchmark, Progress, conditions, whole_machine
 from resnet_jax.benchmark import cases
 from resnet_jax.benchmark.cases import Case, Result
-from resnet_jax.benchmark.record import Benchmark, Progress, conditions
 from resnet_jax.cluster import child
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError
@@ -39,7 +39,7 @@ def bench_scan(
     config = workload.config
     if config.memory.plan == "auto":  # which would go on past the card's memory, at another speed
         config = override(config, {"memory.plan": "plain"})
-    machine = child.call(cases.whole_machine)
+    machine = child.call(whole_machine)
     devices = 1 if cases.any_torch(baselines) else machine.devices
     unit = devices * config.optimizer.accumulate
     if uneven := [batch for batch in batch_sizes if batch % unit]:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from resnet_jax import records
 from resnet_jax.baselines.workload import OURS
+from resnet_jax.bench_record import Benchmark
 from resnet_jax.benchmark.cases import Result
 from resnet_jax.benchmark.forward import Inference
 from resnet_jax.benchmark.infer import InferBenchmark
 from resnet_jax.benchmark.input import InputBenchmark
-from resnet_jax.benchmark.record import Benchmark
 from resnet_jax.benchmark.scan import Scan
 from resnet_jax.benchmark.suite import SUITE_FILE, Suite
 from resnet_jax.benchmark.train import TrainBenchmark
@@ -19,7 +19,10 @@ from resnet_jax.config import Config, settings
 from resnet_jax.errors import InputError
 from resnet_jax.hardware.record import Bandwidth, Collective, Hardware
 from resnet_jax.networks import NETWORKS
+from resnet_jax.text import counted
 from resnet_jax.timing import Measurement
+from resnet_jax.workloads.command import WORKLOADS
+from resnet_jax.workloads.record import MS, WorkloadBenchmark
 
 IMAGES = "images/s"
 
@@ -27,6 +30,7 @@ _BENCHMARKS = (TrainBenchmark, Scan, Suite, InferBenchmark, InputBenchmark)
 _KINDS: dict[str | None, type[Benchmark | Hardware]] = {
     Hardware.kind: Hardware,
     **{kind.benchmark: kind for kind in _BENCHMARKS},
+    **dict.fromkeys(WORKLOADS, WorkloadBenchmark),
 }
 # Other settings that change the work, by task. They are named where they are not the default.
 _NETWORK = ("model.stem", "model.width")
@@ -91,6 +95,9 @@ def read_scores(path: Path) -> tuple[Benchmark | Hardware, list[Score]]:
 
 def _benchmark(record: Benchmark) -> Iterator[Score]:
     given = record.settings
+    if isinstance(record, WorkloadBenchmark):
+        yield from _workload(record)
+        return
     if isinstance(record, InputBenchmark):
         what = f"load {record.images:,} images ({record.layout}), {given['data.image_size']} px"
         task = ", ".join([what, *_unusual(record, "input")])
@@ -114,6 +121,26 @@ def _benchmark(record: Benchmark) -> Iterator[Score]:
     for row in rows:
         known = getattr(record, "effective_precision", effective.get(_precision(record, row), ""))
         yield _step(record, row, str(row.details.get("effective_precision", known)))
+    for workload in record.workloads if isinstance(record, Suite) else ():
+        yield from _workload(workload)
+
+
+def _workload(record: WorkloadBenchmark) -> Iterator[Score]:
+    setup = counted(record.machine.devices, "device")
+    if limit := record.settings.get("limit_gib"):
+        setup += f", {limit} GiB"
+    for row in record.results:
+        yield Score(
+            f"{record.benchmark} ({row.stage}), {record.work}",
+            setup,
+            row.implementation,
+            row.value,
+            row.spread,
+            row.unit,
+            row.status,
+            str(row.details.get("kernels", "")),
+            lower_is_better=row.unit == MS,
+        )
 
 
 def _precision(record: Benchmark, row: object) -> str:

@@ -8,20 +8,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from resnet_jax.baselines.workload import OURS, Workload, classes_of
+from resnet_jax.bench_record import Benchmark, whole_machine
 from resnet_jax.benchmark.cases import (
     Case,
     Result,
     baselines,
     implementations,
     run_case,
-    whole_machine,
 )
-from resnet_jax.benchmark.record import Benchmark
 from resnet_jax.cluster import child
 from resnet_jax.config import Config, check, override, settings
 from resnet_jax.errors import InputError
-from resnet_jax.records import Machine, now
+from resnet_jax.records import Machine, Status, now
 from resnet_jax.timing import Method
+from resnet_jax.workloads.command import bench_usual
+from resnet_jax.workloads.record import WorkloadBenchmark
 
 SUITE_FILE = "suite.json"
 BATCH_SIZES = {
@@ -57,6 +58,8 @@ class Selection:
     """By default all, and on a CPU fp32."""
     devices: Sequence[str] = DEVICES
     variables: Sequence[str] = VARIABLES
+    workloads: Sequence[str] = ()
+    """Those that are no networks."""
     against: Sequence[str] = ()
     torch_modes: Sequence[str] = ()
     batch_size: int | None = None
@@ -85,6 +88,7 @@ class Suite(Benchmark):
     benchmark: str = "suite"
     results: list[Result]
     models: dict[str, ModelSize]
+    workloads: list[WorkloadBenchmark] = field(default_factory=list)
 
 
 def check_selection(selection: Selection) -> None:
@@ -102,8 +106,8 @@ def check_selection(selection: Selection) -> None:
 
 def bench_suite(
     selection: Selection, earlier: Suite | None, save: Callable[[Suite], None]
-) -> tuple[Suite, list[Result]]:
-    """Add the selected cases to `earlier`, and `save` after each. Also returns their results.
+) -> tuple[Suite, list[Status]]:
+    """Add the selected cases to `earlier`, and `save` after each. Also returns how they ended.
 
     A case that is done or out of memory is kept, and one that failed is tried again.
     """
@@ -119,12 +123,17 @@ def bench_suite(
         _require_alike(earlier, suite)
     done = {result.case: result for result in earlier.results} if earlier else {}
     cases = _cases(selection, machine, models)
-    selected = dict.fromkeys([*(earlier.not_measured if earlier else ()), *map(str, cases)])
+    others = {str(record.benchmark): record for record in earlier.workloads} if earlier else {}
+    selected = dict.fromkeys(
+        [*(earlier.not_measured if earlier else ()), *map(str, cases), *selection.workloads]
+    )
 
     def so_far() -> Suite:
-        results, names = with_scaling(list(done.values())), set(map(str, done))
+        results, names = with_scaling(list(done.values())), {*map(str, done), *others}
         missing = [name for name in selected if name not in names]
-        return dataclasses.replace(suite, results=results, not_measured=missing)
+        return dataclasses.replace(
+            suite, results=results, workloads=list(others.values()), not_measured=missing
+        )
 
     due = [c for c in cases if selection.again or c not in done or done[c].status == "failed"]
     if len(due) < len(cases):
@@ -136,10 +145,21 @@ def bench_suite(
         workload = Workload(config, classes_of(config), selection.method, case.devices)
         done[case] = run_case(case, workload, machine, models[case.model].parameters)
         save(so_far())
-    if earlier and not due:
+    due_too = [
+        name
+        for name in selection.workloads
+        if selection.again or name not in others or others[name].results[0].status == "failed"
+    ]
+    for name in due_too:
+        log.info(f"bench {name}")
+        others[name] = bench_usual(name, machine, selection.method.rounds)
+        save(so_far())
+    endings = [done[case].status for case in cases]
+    endings += [others[name].results[0].status for name in selection.workloads]
+    if earlier and not (due or due_too):
         save(earlier)  # its tables may be missing
-        return earlier, [done[case] for case in cases]
-    return so_far(), [done[case] for case in cases]
+        return earlier, endings
+    return so_far(), endings
 
 
 def with_scaling(results: list[Result]) -> list[Result]:

@@ -18,6 +18,7 @@ from resnet_jax.storage import own_reports, paths
 from resnet_jax.storage.lock import FolderLock
 from resnet_jax.storage.outputs import Guard
 from resnet_jax.timing import Method
+from resnet_jax.workloads.command import WORKLOADS
 
 _TABLE, _SUMMARY = "suite.csv", "summary.md"
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--precisions", suite.PRECISIONS, None, "all, and on a CPU fp32"),
         ("--devices", suite.DEVICES, suite.DEVICES, "both"),
         ("--variables", suite.VARIABLES, suite.VARIABLES, "both, with several devices"),
+        ("--workloads", WORKLOADS, None, "none"),
     ):
         parser.add_argument(
             flag,
@@ -63,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
         precisions=chosen(args.precisions),
         devices=chosen(args.devices),
         variables=chosen(args.variables),
+        workloads=chosen(args.workloads),
         against=args.against,
         torch_modes=args.torch_modes,
         batch_size=args.batch_for_each,
@@ -79,12 +82,12 @@ def run(args: argparse.Namespace) -> int:
     outcome = "The finished cases are saved, and the same command continues the suite."
     with signals_interrupt(outcome), FolderLock(folder) as lock:
         save = functools.partial(_save, folder, lock)
-        record, results = suite.bench_suite(selection, _earlier(folder, args.overwrite), save)
+        record, endings = suite.bench_suite(selection, _earlier(folder, args.overwrite), save)
     print_document(suite_document(record), cli.console(stderr=args.json), whole=True)
     log.info(f"Saved as {suite.SUITE_FILE}, {_TABLE} and {_SUMMARY} in {folder}")
     if args.json:
         print(cli.to_json(record))
-    return int(any(result.status == "failed" for result in results))
+    return int("failed" in endings)
 
 
 def _earlier(folder: Path, overwrite: bool) -> suite.Suite | None:

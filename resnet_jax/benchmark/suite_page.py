@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from resnet_jax.baselines.workload import OURS
+from resnet_jax.bench_record import unfinished
 from resnet_jax.benchmark.cases import Result
 from resnet_jax.benchmark.page import own_parts
-from resnet_jax.benchmark.record import unfinished
 from resnet_jax.benchmark.scan import NEAR_THE_BEST, Scan
 from resnet_jax.benchmark.suite import Suite
 from resnet_jax.report.document import Document, Point, Table
+from resnet_jax.workloads import page as workload_page
+from resnet_jax.workloads.record import WorkloadBenchmark
 
 _METHOD = (
     "A whole train step on synthetic data, each case in a process of its own. The rate is that of "
@@ -44,11 +46,12 @@ def suite_document(suite: Suite) -> Document:
         f"Training speed of {suite.machine.name}",
         verdicts + [line for results in groups.values() for line in _verdict(results)],
         [_METHOD, f"Measured on {suite.date[:10]} with resnet-jax bench suite."],
-        points=_problems(suite.results),
+        points=_problems(suite.results, suite.workloads),
         tables=[
             Table("system", "System", {"Part": "", "Value": ""}, system),
             _models(suite),
             *map(_throughput, groups.values()),
+            *map(workload_page.table, suite.workloads),
         ],
     )
 
@@ -175,6 +178,11 @@ def _verdict(results: Sequence[Result]) -> list[str]:
     ]
 
 
-def _problems(results: Sequence[Result]) -> list[Point]:
+def _problems(
+    results: Sequence[Result], workloads: Sequence[WorkloadBenchmark] = ()
+) -> list[Point]:
     lines = [f"{result.case}: {result.message}" for result in results if result.status == "failed"]
+    lines += [
+        f"{one.benchmark}, {line}" for one in workloads for line in workload_page.failures(one)
+    ]
     return [Point("Failed", lines)] if lines else []

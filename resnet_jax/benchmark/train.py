@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from resnet_jax.baselines.workload import OURS, Workload
+from resnet_jax.bench_record import Benchmark, Progress, conditions
 from resnet_jax.benchmark import cases
-from resnet_jax.benchmark.record import Benchmark, Progress, conditions
 from resnet_jax.errors import RunError
 from resnet_jax.records import Count, failure
 from resnet_jax.timing import Measurement

@@ -17,6 +17,7 @@ from resnet_jax.cluster import tasks
 log = logging.getLogger(__name__)
 
 _COMPILER_FOLDERS = {"12": "nvidia/cuda_nvcc", "13": "nvidia/cu13"}
+_NVRTC_FOLDERS = {"12": "nvidia/cuda_nvrtc/lib", "13": "nvidia/cu13/lib"}
 _SHARED_PATHS = re.compile(r"nvidia-(cudnn|nccl|nvshmem)-cu\d+")
 """Each CUDA's wheel of these writes the same files."""
 _UNNUMBERED = re.compile(r"nvidia-(cu|nvjitlink|nvtx|nvvm)[a-z-]*")
@@ -37,6 +38,19 @@ def use_their_compiler() -> None:
     os.environ["PATH"] = os.pathsep.join([str(root / "bin"), *others])
     os.environ["CUDA_ROOT"] = os.environ["MOSAIC_GPU_CUDA_ROOT"] = str(root)
     jax_internals.set_cuda_root(str(root))
+
+
+def nvrtc_libraries() -> list[str]:
+    """Where to look for NVRTC, in order: the wheel for JAX's CUDA, and then the system's."""
+    own = _cuda_of_jax(_installed())
+    return [
+        str(Path(folder, f"libnvrtc.so.{cuda}"))
+        for cuda in ([own] if own else _NVRTC_FOLDERS)
+        for folder in [
+            *(Path(entry, _NVRTC_FOLDERS[cuda]).absolute() for entry in sys.path),
+            Path(),
+        ]
+    ]
 
 
 def warn_if_mixed() -> None:

@@ -1,11 +1,16 @@
+import collections
+import functools
+
 import pytest
 
+from resnet_jax import bench_record
 from resnet_jax.benchmark import cases, infer, suite
 from resnet_jax.benchmark.forward import Inference, Latency
 from resnet_jax.cluster import child
 from resnet_jax.errors import RunError
 from resnet_jax.records import Machine
 from resnet_jax.timing import Measurement, Timing
+from resnet_jax.workloads.record import Timed
 
 
 class Card:
@@ -16,8 +21,10 @@ class Card:
         self.asked, self.faults, self.largest = [], {}, 4096
 
     def call(self, function, *arguments):
+        if isinstance(function, functools.partial):
+            return self.workload()
         return {
-            cases.whole_machine: lambda: self.machine,
+            bench_record.whole_machine: lambda: self.machine,
             cases.time_step: self.step,
             suite._survey: self.survey,
             infer._prepare: lambda *_: (self.machine, "bf16", None),
@@ -38,6 +45,10 @@ class Card:
         found = Measurement.of(name, timing, config.batch_size, watts=400 * devices, **rest)
         return found, self.machine
 
+    def workload(self):
+        self.asked.append(("workload", None))
+        return Timed(collections.defaultdict(lambda: [50.0] * 3), {"kernels": "cuda"}, 6e10)
+
     def forward(self, name, workload, *_):
         self._note(name, workload.config)
         return [Inference(name, 8, False, "ok", None, 100.0, 0.0, Latency.of([1.0]))]
@@ -54,9 +65,3 @@ def card(monkeypatch):
     monkeypatch.setattr(child, "call", (card := Card()).call)
     monkeypatch.setattr(cases, "require_torch", lambda config, training: None)
     return card
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    """Without the cost of starting a subprocess for each measurement."""
-    monkeypatch.setattr(child, "call", lambda function, *args, **kwargs: function(*args, **kwargs))

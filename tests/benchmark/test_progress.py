@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from resnet_jax.benchmark import record as benchmark_record
+from resnet_jax import bench_record
 from resnet_jax.cluster import child
 from resnet_jax.errors import RunError
 
@@ -123,7 +123,7 @@ def test_a_disk_that_fills_keeps_the_last_whole_record(bench, tmp_path, monkeypa
 
 
 def test_runs_of_the_same_second_keep_a_file_each(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(benchmark_record, "now", lambda: "2026-01-02T03:04:05+00:00")
+    monkeypatch.setattr(bench_record, "now", lambda: "2026-01-02T03:04:05+00:00")
     bench("train"), bench("train")
     names = {path.name for path in tmp_path.rglob("*.json")}
     assert names == {"train-2026-01-02T030405.json", "train-2026-01-02T030405-2.json"}

@@ -39,6 +39,18 @@ def test_the_whole_suite_in_three_files(cli, card, tmp_path):
     assert cli("compare", "out", "out/suite.json", "--threshold", "0")[0] == 0
 
 
+def test_the_other_workloads_join_the_summary_on_request(cli, card, tmp_path):
+    assert json.loads(cli(*ONE, "--models", "vgg16")[1])["workloads"] == []
+    for _ in range(2):
+        assert cli(*ONE, "--models", "vgg16", "--workloads", "align,reconstruct")[0] == 0
+    assert [name for name, _ in card.asked] == ["resnet-jax", "workload", "workload"]
+    summary = (tmp_path / "out/summary.md").read_text()
+    assert "496 views of 1,248 x 960 over 200° into 512³" in summary
+    assert "| resnet-jax | scan | 1,200 GCUPS | 50.0 |" in summary
+    comparison = json.loads(cli("compare", "out", "out/suite.json", "--threshold", 0, "--json")[1])
+    assert comparison["checked"] == 5
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_suite_continues(cli, card, number, tmp_path):
     card.faults["inception3"] = lambda: signal.raise_signal(number)

@@ -52,6 +52,17 @@ def conditions(config: Config, machine: Machine) -> dict[str, Any]:
     return {"date": now(), "machine": machine, "settings": settings, "custom_parts": parts}
 
 
+def whole_machine() -> Machine:
+    """In a subprocess, since it starts JAX."""
+    import jax
+
+    from resnet_jax.gpu.devices import data_mesh
+    from resnet_jax.gpu.machine import describe_machine
+
+    data_mesh(1, 1)  # it explains a back end that cannot start
+    return describe_machine(data_mesh(jax.device_count()))
+
+
 def unfinished(not_measured: Sequence[str], run: str = "This run") -> list[str]:
     """A sentence, or none."""
     between = "; " if any("," in name for name in not_measured[:_MOST_NAMED]) else ", "

@@ -1,0 +1,1 @@
+"""`bench reconstruct`: the Feldkamp-Davis-Kress method for a cone beam."""
