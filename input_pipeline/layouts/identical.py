@@ -1,5 +1,6 @@
 """Finding the images that are there more than once, byte for byte, while reading few of them."""
 
+import contextlib
 import hashlib
 import os
 import resource
@@ -23,8 +24,10 @@ from input_pipeline.layouts.splits import ALL
 
 T = TypeVar("T")
 
-_GLIMPSE_BYTES = 4096
-_CHUNK, _READERS = 32, 16
+_GLIMPSE = 4096
+"""In bytes."""
+_CHUNK, _READERS = 16, 16
+"""Their product is how many files may be open at once, of the usual limit of 1,024."""
 
 
 def with_identical_joined(found: Found, cache_folder: Path | None) -> Found:
@@ -65,11 +68,11 @@ def _identical(found: Found, cache_folder: Path | None) -> list[list[int]]:
         if not is_files:  # in a shard, a record's size is not known without reading it
             return _alike(range(len(split)), _each(whole, range(len(split))))
         sizes = stamps[:, 0].tolist()
-        rivals = [n for same in _alike(range(len(sizes)), sizes) for n in same]
-        glimpses = _each(lambda n: _glimpse(str(paths[n]), sizes[n]), rivals)
+        rivals = sorted(n for same in _alike(range(len(sizes)), sizes) for n in same)
+        glimpses = _in_chunks(_glimpses, [(paths[n], sizes[n]) for n in rivals])
         sets = _alike(rivals, glimpses)
-        large = [n for same in sets for n in same if sizes[n] > _GLIMPSE_BYTES]
-        small = [same for same in sets if sizes[same[0]] <= _GLIMPSE_BYTES]
+        large = [n for same in sets for n in same if sizes[n] > _GLIMPSE]
+        small = [same for same in sets if sizes[same[0]] <= _GLIMPSE]
         return sorted(small + _alike(large, _each(whole, large)))
 
     names = "\n".join(records.names).encode(errors="backslashreplace")
@@ -96,26 +99,37 @@ def _stamp(path: str | Path) -> tuple[int, ...]:
     return status.st_size, status.st_ino, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64
 
 
-def _glimpse(path: str, size: int) -> bytes:
-    """A digest of the middle, since headers and borders are often the same."""
+def _glimpses(files: Sequence[tuple[str | Path, int]]) -> list[bytes]:
+    """For each path and size, a digest of the middle, since headers and borders are often the same.
+
+    All are asked for before any is read, so that the disk is waited for only once.
+    """
+    opened, digests = dict[int, tuple[int, int]](), [b""] * len(files)
     try:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            data = os.pread(file, _GLIMPSE_BYTES, max(size - _GLIMPSE_BYTES, 0) // 2)
-        finally:
-            os.close(file)
-    except (FileNotFoundError, PermissionError):
-        return b""
+        for n, (path, size) in enumerate(files):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                opened[n] = file, start = os.open(path, os.O_RDONLY), max(size - _GLIMPSE, 0) // 2
+                os.posix_fadvise(file, start, _GLIMPSE, os.POSIX_FADV_WILLNEED)
+        for n, (file, start) in opened.items():
+            data, salt = os.pread(file, _GLIMPSE, start), files[n][1].to_bytes(16)
+            digests[n] = hashlib.blake2b(data, digest_size=16, salt=salt).digest()
     except OSError as error:  # it may pass, and the splits must be the same every time
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    return hashlib.blake2b(data, digest_size=16, salt=size.to_bytes(16)).digest()
+        raise DataError(f"Cannot read {files[n][0]}: {error.strerror}.") from None
+    finally:
+        for file, _ in opened.values():
+            os.close(file)
+    return digests
 
 
 def _each(function: Callable[..., T], items: Sequence[object]) -> list[T]:
+    return _in_chunks(lambda chunk: list(map(function, chunk)), items)
+
+
+def _in_chunks(function: Callable[..., list[T]], items: Sequence[object]) -> list[T]:
     """Threads hide the waits for a disk or a network, but slow down what is cached."""
 
     def each(start: int) -> list[T]:
-        return list(map(function, items[start : start + _CHUNK]))
+        return function(items[start : start + _CHUNK])
 
     results: list[T] = []
     with ThreadPoolExecutor(_READERS) as pool:
@@ -123,7 +137,7 @@ def _each(function: Callable[..., T], items: Sequence[object]) -> list[T]:
             waits = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
             results += each(done)
             waited = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - waits > _CHUNK / 2
-            starts = range(done + _CHUNK, done + 8 * _READERS * _CHUNK, _CHUNK)
+            starts = range(done + _CHUNK, done + 16 * _READERS * _CHUNK, _CHUNK)
             for chunk in (pool.map if waited else map)(each, starts):
                 results += chunk
     return results

@@ -84,8 +84,8 @@ def test_rare_labels_and_the_range_of_a_target_reach_both_sides():
 
 def test_identical_images_are_never_parted_and_few_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(index_cache, "_SETTLED_NS", -1)
-    root, read, glimpse = tmp_path / "set", [], identical._glimpse
-    monkeypatch.setattr(identical, "_glimpse", lambda *a: read.append(a[0]) or glimpse(*a))
+    root, read, glimpse = tmp_path / "set", [], identical._glimpses
+    monkeypatch.setattr(identical, "_glimpses", lambda files: read.extend(files) or glimpse(files))
     for n in range(60):  # the same in the middle, so only the whole file tells
         write(root / "ab"[n % 2] / f"{n}.jpg", f"{n % 15:02}" + "x" * 9000)
     write(root / "a/alone.jpg", "of another size")
