@@ -115,6 +115,10 @@ def _separator(text: str, is_known: _IsKnown) -> str:
     def is_common(has_it: list[bool]) -> bool:
         return sum(has_it) > len(lines) / 2 or (sum(has_it) > 1 and has_it[-1])
 
+    def regularity(mark: str) -> int:
+        """A mark within cells, as in `cat;dog`, is not in the header as often as in each row."""
+        return max(Counter(line.count(mark) for line in unquoted if mark in line).values())
+
     marks = list(filter(sets_apart, _MARKS))
     common = [mark for mark in marks or _MARKS if is_common([mark in line for line in unquoted])]
     if not marks and is_common([len(line.split()) > 1 for line in unquoted]):
@@ -123,7 +127,7 @@ def _separator(text: str, is_known: _IsKnown) -> str:
         words = (word for line in plain for word in re.findall(r'"[^"]*"|\S+', line))
         if not common or any(is_known(word.strip('"')) for word in words):
             return " "
-    return common[0] if common else (marks or _MARKS)[-1]
+    return max(common, key=regularity) if common else (marks or _MARKS)[-1]
 
 
 def _holds_rows(row: list[str], separator: str, is_known: _IsKnown) -> bool:

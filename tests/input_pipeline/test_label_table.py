@@ -121,6 +121,13 @@ def test_a_workbook_is_read_with_its_row_numbers_and_merged_cells(tmp_path):
         read(write(path, "file,label"))
 
 
+@pytest.mark.parametrize("cells", [["a;b"], ["a;b", "y;a;b", "a"], ["a|b", "b"]])
+def test_lists_in_most_rows_do_not_hide_the_commas(tmp_path, cells):
+    for target in (None, "y"):
+        found = column(tmp_path, cells * 4, target=target, task="multilabel")
+        assert (found.order[:2], found.training.values[0, :2].tolist()) == (["a", "b"], [1, 1])
+
+
 def test_kaggle(tmp_path):
     images(tmp_path / "train_images")
     images(tmp_path / "test_images", ["001.jpg", "002.jpg"])
