@@ -43,7 +43,10 @@ def intervals(
     count = int(units.max()) + 1
     bounds = {}
     if count > 1:
-        bounds = _bootstrap(_statistic(task, true, outputs, scored.predicted), units, count)
+        statistic = _statistic(task, true, outputs, scored.predicted)
+        bounds = _bootstrap(statistic, units, count)
+        if count < len(true):  # a rare class in one group is the same in every draw that has it
+            bounds = _widened(bounds, _bootstrap(statistic, np.arange(len(true)), len(true)))
     if count > 1 and task != "regression":
         # A bootstrap sees no doubt in three images of three.
         top1 = np.array([scored.overall["top1"]]), np.array([len(true)])
@@ -51,8 +54,7 @@ def intervals(
         if task == "classes":
             sizes = scored.each["images"]
             least["balanced_accuracy"] = _wilson(scored.each["recall"][sizes > 0], sizes[sizes > 0])
-        for name, (low, high) in least.items():
-            bounds[name] = min(low, bounds[name][0]), max(high, bounds[name][1])
+        bounds = _widened(bounds, least)
     # With few images in each of many classes, resampling biases a macro average downwards.
     bounds = {
         name: (min(low, scored.overall[name]), max(high, scored.overall[name]))
@@ -60,6 +62,11 @@ def intervals(
         if low < high
     }
     return Intervals(bounds, None if groups is None else count)
+
+
+def _widened(bounds: dict[str, Interval], least: dict[str, Interval]) -> dict[str, Interval]:
+    both = {name: own + least.get(name, ()) for name, own in bounds.items()}
+    return {name: (min(ends), max(ends)) for name, ends in both.items()}
 
 
 def _bootstrap(statistic: Statistic, units: np.ndarray, count: int) -> dict[str, Interval]:

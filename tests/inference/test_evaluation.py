@@ -77,6 +77,13 @@ def test_three_of_three_in_a_rare_class_leave_doubt(scored):
     assert missed["balanced_accuracy"][1] == pytest.approx(1 - rare / 2, abs=1e-3)
 
 
+def test_a_rare_class_in_one_group_leaves_as_much_doubt_as_its_images(scored):
+    true = np.repeat([0, 1], [70, 5])
+    logits = np.eye(2)[np.repeat([0, 1], [71, 4])]
+    bounds = scored("classes", true, logits, np.arange(75) // 5).intervals.bounds
+    assert max(bounds["macro_f1"][0], bounds["auc"][0]) < 0.85
+
+
 def test_a_resample_is_scored_as_its_images_would_be():
     true, logits = noisy(60, 2)
     weights = np.random.default_rng(1).integers(3, size=60)
