@@ -13,7 +13,9 @@ from input_pipeline.index import Dataset, Split
 SAMPLED_IMAGES = 256
 """Reading them all would take as long as an epoch."""
 _KNOWN_IMAGES = 4 * (SAMPLED_IMAGES - 1) + 1  # so spaced, they include those
-_KNOWN_HELD_OUT = 10_000
+KNOWN_HELD_OUT = 10_000
+COPIES = 0.05
+"""Public sets have a few images in two splits. A larger share is the training set itself."""
 _READERS = 8
 
 
@@ -33,7 +35,7 @@ class Seen:
         if dataset.layout == "packed" and not dataset.train.digests:
             return None
         train = evenly_spaced(dataset.train, _KNOWN_IMAGES)
-        val = evenly_spaced(dataset.val, _KNOWN_HELD_OUT if dataset.held_out else _KNOWN_IMAGES)
+        val = evenly_spaced(dataset.val, KNOWN_HELD_OUT if dataset.held_out else _KNOWN_IMAGES)
         return cls(
             _distinct(digests(dataset.train, train)),
             len(train) / len(dataset.train),
@@ -51,6 +53,11 @@ class Seen:
         """An estimate of how many of these images were trained on, and not also validated on."""
         trained = set(self.trained) - set(self.validated)
         return sum(digest in trained for digest in found) / self.trained_share
+
+    def trained_groups(self, each: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+        """Whether each of these images is known to be trained on, or to share a group with one."""
+        is_trained = np.isin(each, self.trained) & ~np.isin(each, self.validated)
+        return is_trained if groups is None else np.isin(groups, groups[is_trained])
 
 
 def fingerprint(split: Split) -> dict[str, str]:

@@ -100,7 +100,14 @@ def numbered_classes(numbers: Sequence[int], names: Sequence[str] = ()) -> dict[
     return dict(classes)
 
 
-def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> Dataset:
+def assemble(
+    found: Found,
+    holdout: float,
+    *,
+    always_hold_out: bool = False,
+    is_held: np.ndarray | None = None,
+) -> Dataset:
+    """`is_held` says which training images to hold out, if that has been decided."""
     problems, notes, unused = list(found.problems), list(found.notes), list(found.unused)
     if not {"train", ALL} & set(found.splits):
         raise NotADatasetError(
@@ -126,7 +133,7 @@ def assemble(found: Found, holdout: float, *, always_hold_out: bool = False) -> 
             splits[name] = split.select(np.flatnonzero(split.labels >= 0))
 
     if holds_out := not splits or always_hold_out:
-        is_held = held_out(train, holdout, found.task)
+        is_held = held_out(train, holdout, found.task) if is_held is None else is_held
         train, val = (train.select(np.flatnonzero(part)) for part in (~is_held, is_held))
         why = "The validation split is left unseen" if splits else "There is no validation split"
         what = f"{100 * holdout:g}% of {'each class' if has_classes else 'the images'} is"

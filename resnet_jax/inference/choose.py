@@ -6,7 +6,7 @@ import logging
 import numpy as np
 
 from input_pipeline.errors import DataError
-from input_pipeline.fingerprint import Seen, digests, evenly_spaced, index_fingerprint
+from input_pipeline.fingerprint import COPIES, Seen, digests, evenly_spaced, index_fingerprint
 from input_pipeline.index import Split
 from input_pipeline.layouts.classes import Found, Labelled, assemble, some
 from input_pipeline.layouts.identical import with_identical_joined
@@ -23,8 +23,6 @@ _ANSWERS = {
     "multilabel": "several labels an image",
     "regression": "the numbers of a regression",
 }
-_COPIES = 0.05
-"""Public sets have a few images in two splits. A larger share is the training set itself."""
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +90,7 @@ def _with_its_leak(split: Split, what: str, seen: Seen | None, *, asked: bool) -
     if not (count := min(round(seen.trained_among(digests(split))), len(split))):
         return what
     leak = f"{'' if seen.trained_share == 1 else 'about '}{count:,} of its {len(split):,} images"
-    if count > _COPIES * len(split) and not asked:
+    if count > COPIES * len(split) and not asked:
         raise InputError(
             f"The model was trained on {what}: on {leak}. Name it with --split to score it."
         )
@@ -144,11 +142,15 @@ def _unseen(found: Found, split: Split, trained: PretrainedModel) -> tuple[np.nd
     if not (count := seen.trained_among(each.tolist())):
         return None, ""
     is_whole = len(set(each[held])) == len(seen.validated)
-    if not is_whole and (seen.trained_share == 1 or count <= _COPIES * len(split)):
-        others = np.flatnonzero(np.isin(each, seen.validated) | ~np.isin(each, seen.trained))
-        left_out = len(split) - len(others)
-        return others, f"the images, less {left_out:,} that the model was trained on"
-    return held, _HELD_OUT if seen.validated_share == 1 else f"a sample of {_HELD_OUT}"
+    is_seen, group = seen.trained_groups(each, split.groups), found.columns.group
+    if not is_whole and (seen.trained_share == 1 or count <= COPIES * len(split)):
+        which = f"whose {group}" if group else "that"
+        what = f"the images, less {is_seen.sum():,} {which} the model was trained on"
+        return np.flatnonzero(~is_seen), what
+    what = _HELD_OUT if seen.validated_share == 1 else f"a sample of {_HELD_OUT}"
+    if shared := is_seen[held].sum():
+        what += f", although at least {shared:,} share their {group} with a training image"
+    return held, what
 
 
 def _held_out_by_name(found: Found, trained: PretrainedModel) -> np.ndarray | None:

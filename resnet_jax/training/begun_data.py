@@ -7,12 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from input_pipeline.errors import DataError
-from input_pipeline.fingerprint import digests, fingerprint, index_fingerprint
-from input_pipeline.index import Dataset, Split
+from input_pipeline.errors import DataError, NotADatasetError
+from input_pipeline.fingerprint import (
+    COPIES,
+    KNOWN_HELD_OUT,
+    Seen,
+    digests,
+    fingerprint,
+    index_fingerprint,
+)
+from input_pipeline.index import Dataset, Problem, Split
 from input_pipeline.layouts import find_images, other_readings
 from input_pipeline.layouts.classes import Found, assemble
-from resnet_jax.config import Config
+from resnet_jax.config import Config, DataConfig
 from resnet_jax.errors import InputError
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.selection import choose_images, label_columns, ready_to_split
@@ -38,6 +45,35 @@ def as_begun(config: Config, begun: RunRecord, folder: str | Path, cache: Path) 
     if dataset.held_out and dataset.classes == begun.classes and _same_holdout(config, before):
         return _with_the_runs_held_out(dataset, found, begun)
     return dataset
+
+
+def after_earlier_run(dataset: Dataset, found: Found, data: DataConfig, seen: Seen) -> Dataset:
+    """For a new run whose weights have `seen` images: what they were trained on is not held out."""
+    scored = dataset.train if data.folds else dataset.val
+    if not (count := min(round(seen.trained_among(digests(scored))), len(scored))):
+        return dataset
+    leak = f"model.weights were trained on {count:,} of the {len(scored):,} validation images"
+    if data.folds or not dataset.held_out:
+        problem = Problem("seen-by-weights", f"{leak}, which flatters the run.")
+        return dataclasses.replace(dataset, problems=(*dataset.problems, problem))
+    whole = found.training.numbered(dataset.classes)
+    each = np.array(digests(whole))
+    groups = np.arange(len(whole)) if whole.groups is None else whole.groups
+    is_held = np.isin(each, seen.validated)
+    if seen.trained_share == 1 or count <= COPIES * len(scored):  # so the unknown ones are new
+        is_held |= np.isin(each, digests(scored))
+    is_held = np.isin(groups, groups[is_held]) & ~seen.trained_groups(each, groups)
+    # To be continued, the run must know every one of them.
+    ranks = np.random.default_rng(0).permutation(groups.max() + 1)[groups]
+    is_held &= np.bincount(ranks, is_held).cumsum()[ranks] <= KNOWN_HELD_OUT
+    if not is_held.any():
+        raise NotADatasetError(
+            f"{leak}, and no others are known to be new to them. Start from other weights, or give "
+            "a validation split of new images."
+        )
+    kept = assemble(found, data.holdout, always_hold_out=data.always_hold_out, is_held=is_held)
+    note = "These are images that model.weights were not trained on."
+    return dataclasses.replace(kept, notes=(*kept.notes, note))
 
 
 def validation_differs(saved: RunRecord, wanted: RunRecord) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from input_pipeline.demo import ensure_demo_set
 from input_pipeline.depth import PixelRange, describe_range
 from input_pipeline.errors import DataError, NotADatasetError
+from input_pipeline.fingerprint import Seen
 from input_pipeline.index import Dataset
 from input_pipeline.layouts import find_images
 from input_pipeline.layouts.classes import assemble
@@ -31,10 +32,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def index_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
+def index_dataset(
+    config: Config, begun: RunRecord | None = None, seen: Seen | None = None
+) -> Dataset:
     """With its problems, fatal ones too. Raises `DataError` if it cannot be indexed.
 
-    A run that has `begun` keeps its splits and its pixel range.
+    A run that has `begun` keeps its splits and its pixel range. A new one does not hold out what
+    its weights have `seen`.
     """
     data = config.data
     if data.path is None:
@@ -46,6 +50,8 @@ def index_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
         found = find_images(folder, data.splits, cache, label_columns(data))
         found = ready_to_split(found, cache, config)
         dataset = assemble(found, data.holdout, always_hold_out=data.always_hold_out)
+        if seen:
+            dataset = begun_data.after_earlier_run(dataset, found, data, seen)
     if not begun or begun.settings.get("data.holdout") != data.holdout:
         _require_holdout_applies(data, dataset)
     if begun and begun.settings.get("data.pixel_range", "auto") == data.pixel_range:
@@ -53,10 +59,12 @@ def index_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
     return dataset.with_pixel_range(_pixel_range(data, dataset))
 
 
-def find_dataset(config: Config, begun: RunRecord | None = None) -> Dataset:
+def find_dataset(
+    config: Config, begun: RunRecord | None = None, seen: Seen | None = None
+) -> Dataset:
     """Index the config's data, check its class count, and say what the user should know."""
     try:
-        dataset = index_dataset(config, begun).require_sound()
+        dataset = index_dataset(config, begun, seen).require_sound()
     except DataError as error:
         raise InputError(str(error)) from None
     for note in dataset.notes:

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from input_pipeline.fingerprint import Seen
 from input_pipeline.targets import TargetScale
 from resnet_jax.config import CONVNEXT_LR, Config, check, override, settings
 from resnet_jax.errors import InputError, RunError
@@ -19,6 +20,8 @@ from resnet_jax.text import counted
 from resnet_jax.training.checkpoint import Checkpoints
 from resnet_jax.training.record import RunRecord
 from resnet_jax.training.trained import load_pretrained, newest_record
+from resnet_jax.weights.file import read_seen
+from resnet_jax.weights.hub import WEIGHTS
 from resnet_jax.weights.pretrained import OUTPUTS, PretrainedModel
 
 _ARCHITECTURE = ("model.name", "model.stem", "model.width")
@@ -53,6 +56,16 @@ def find_weights(
         )
     decided = dict(zip(_ARCHITECTURE, dataclasses.astuple(trained.architecture), strict=True))
     return _announced(config, decided), lambda: trained
+
+
+def seen_by_weights(config: Config) -> Seen | None:
+    """The images of the run that `model.weights` come from, if it was one of ours."""
+    if not config.model.weights:
+        return None
+    path = Path(os.path.expanduser(config.model.weights))
+    if record := Checkpoints(path).newest_record():
+        return record.seen
+    return read_seen(path / WEIGHTS if path.is_dir() else path)
 
 
 def _announced(config: Config, decided: dict[str, object]) -> dict[str, object]:

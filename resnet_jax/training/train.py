@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from input_pipeline.errors import DataError
+from input_pipeline.fingerprint import Seen
 from input_pipeline.index import Dataset
 from input_pipeline.loader import Loader
 from resnet_jax.cluster import slurm
@@ -66,7 +68,9 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
         begun = Checkpoints(workdir).newest_record() if cluster.leads and not fresh else None
         begun = _share_record(begun, cluster)
         compile_while_indexing(config, cluster, len(begun.classes) if begun else None)
-        dataset = choose_images(config, find_dataset(config, begun))
+        seen = finetune.seen_by_weights(config) if cluster.leads and not begun else None
+        seen = msgspec.convert(cluster.share(msgspec.to_builtins(seen)), Seen | None)
+        dataset = choose_images(config, find_dataset(config, begun, seen))
         paths.require_outside(workdir, dataset.root, "--workdir")
         network, read_weights = dict[str, object](), None
         if cluster.leads:

@@ -83,6 +83,15 @@ def read_weights(
     return binary.as_two_classes(PretrainedModel(architecture, variables, **stated._asdict()))
 
 
+def read_seen(path: Path) -> Seen | None:
+    """From the metadata alone. What is wrong with the file is for `read_weights` to say."""
+    try:
+        with safetensors.safe_open(path, "np") as opened:
+            return msgspec.json.decode((opened.metadata() or {})["seen"], type=Seen | None)
+    except (OSError, KeyError, safetensors.SafetensorError, msgspec.DecodeError):
+        return None
+
+
 def refuse_pickle(path: Path | str, source: str) -> InputError:
     name = Path(Path(path).name.removesuffix(".tar")).stem  # timm's end in .pth.tar
     name = name.removeprefix("pytorch_")  # as the hub names the two

@@ -34,7 +34,7 @@ def own(request, tmp_path, narrow, monkeypatch):
     if "sample" in request.param:
         monkeypatch.setattr(fingerprint, "_KNOWN_IMAGES", 10)
     if "both" in request.param:
-        monkeypatch.setattr(fingerprint, "_KNOWN_HELD_OUT", 7)
+        monkeypatch.setattr(fingerprint, "KNOWN_HELD_OUT", 7)
     root = write_class_folders(tmp_path, own=14) / "own"
     dataset = open_dataset(root, holdout=0.3)
     return root, contents(dataset.val), trained_on(dataset, narrow)

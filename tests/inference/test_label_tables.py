@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from input_pipeline.fingerprint import index_fingerprint
+from input_pipeline.fingerprint import Seen, index_fingerprint
 from input_pipeline.index import LabelColumns
 from input_pipeline.layouts import open_dataset
 from resnet_jax.errors import InputError
@@ -57,6 +57,20 @@ def test_an_export_knows_its_target_groups_and_held_out_images(table, narrow, tm
     with pytest.raises(InputError, match="no column 'who'"):
         chosen(new, trained, target="answer", group="who")
     assert len(chosen(write_class_folders(tmp_path / "folders", "abc", val=2), trained)) == 6
+
+
+def test_a_group_that_was_trained_on_is_left_out_or_named(table, narrow, tmp_path):
+    path = table(kind="abc", who=np.arange(24) // 3)
+    dataset = open_dataset(path, holdout=0.3, columns=LabelColumns("kind"))
+    trained = dataclasses.replace(narrow, columns=("kind", "who"), seen=Seen.of(dataset))
+    found = find_labelled(path, {}, lambda: trained)
+    assert "share their who with a training image" in choose_images(found, trained)[1]
+
+    for n in range(3):
+        write(tmp_path / f"images/new{n}.png", encode(pixels(100 + n)))
+    rows = f"file,kind,who\n{dataset.train.records.names[0]},a,1\n"
+    write(tmp_path / "later.csv", rows + "new0.png,a,1\nnew1.png,b,2\nnew2.png,c,3")
+    assert chosen(tmp_path / "later.csv", trained).records.names == ["new1.png", "new2.png"]
 
 
 def test_labels_and_targets_are_put_in_the_models_order(table, narrow):

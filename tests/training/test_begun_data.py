@@ -56,6 +56,33 @@ def test_a_run_keeps_the_splits_and_images_that_it_began_with(tmp_path, folders,
     assert sum(one.files for one in now.unused) + len(now.train) + len(now.val) == 13 * len(folders)
 
 
+@pytest.mark.parametrize("known", [1000, 20])
+def test_a_new_run_holds_out_nothing_that_its_weights_were_trained_on(tmp_path, monkeypatch, known):
+    monkeypatch.setattr("input_pipeline.fingerprint._KNOWN_IMAGES", known)
+    rows = [f"{n}.png,{'ab'[n % 2]},{n // 4}" for n in range(120)]
+    for n in range(120):
+        write(tmp_path / f"{n}.png", encode(pixels(n)))
+    table = write(tmp_path / "t.csv", "\n".join(["file,label,who", *rows[:80]]))
+    config = small_config(data__path=str(table), data__group="who", data__holdout=0.25)
+    earlier = find_dataset(config)
+    seen, (_, trained, held) = Seen.of(earlier), names(earlier)
+    assert names(find_dataset(config, None, seen)) == names(earlier)
+
+    write(table, "\n".join(["file,label,who", *rows]))
+    config = override(config, {"data.holdout": 0.4})
+    assert set(trained) & set(names(find_dataset(config))[2])
+    now = find_dataset(config, None, seen)
+    assert set(held) <= set(names(now)[2]) - set(trained) == set(names(now)[2])
+    assert not set(now.train.groups) & set(now.val.groups)
+    assert names(find_dataset(config, record_of(config, now))) == names(now)
+
+    folded = find_dataset(override(config, {"data.folds": 2}), None, seen)
+    assert [problem.kind for problem in folded.problems] == ["seen-by-weights"]
+    write(table, "\n".join(["file,label,who", *(r for r in rows if r.split(",")[0] in trained)]))
+    with pytest.raises(InputError, match="Start from other weights"):
+        find_dataset(config, None, seen)
+
+
 def test_a_run_keeps_its_held_out_images_when_files_move(tmp_path):
     root = write_class_folders(tmp_path, own=20) / "own"
     config = small_config(data__path=str(root), data__holdout=0.3)
