@@ -40,7 +40,9 @@ class Checkpoints:
         if name == "0" or (self._folder / name).exists():
             return False
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
-        self._write(self._folder / name, to_stored(state), fields, _best_step(record))
+        self._write(
+            self._folder / name, to_stored(state, FORMAT_VERSION), fields, _best_step(record)
+        )
         return True
 
     def prune(self, record: RunRecord) -> None:

@@ -11,9 +11,9 @@ from jax import Array
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError, blaming
+from resnet_jax.training.muon import muon
 
 _LONGEST_WARMUP = 0.2  # of the run
-_MUON_RMS = 0.2  # that of Adam's updates, so that one learning rate serves both (Liu et al. 2025)
 
 log = logging.getLogger(__name__)
 
@@ -153,27 +153,10 @@ def _named(config: Config, hyper: Hyperparameters, rate: Array) -> optax.Gradien
     if given.name == "lars":
         return optax.lars(rate, decay, decayed, trust_ratio_mask=kernels, momentum=momentum)
     if given.name == "muon":
-        return optax.contrib.muon(
-            rate,
-            beta=momentum,
-            weight_decay=decay,
-            adam_weight_decay=decay if given.decay_norms_and_biases else 0.0,
-            muon_weight_dimension_numbers=_hidden_matrices,
-            consistent_rms=_MUON_RMS,
-        )
+        dtype = jnp.bfloat16 if config.precision == "bf16" else jnp.float32
+        return muon(rate, momentum, decay, decay if given.decay_norms_and_biases else 0.0, dtype)
     alias = {"adamw": optax.adamw, "lamb": optax.lamb, "lion": optax.lion}[given.name]
     return alias(rate, b1=momentum, weight_decay=decay, mask=decayed)
-
-
-def _hidden_matrices(params: Any) -> Any:
-    """Muon takes a kernel as a matrix of all its inputs by its outputs. Adam gets the rest."""
-
-    def axes(path: Any, leaf: Any) -> Any:
-        if np.ndim(leaf) < 2 or path[0].key in ("stem", "head"):
-            return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
-
-    return jax.tree.map_with_path(axes, params)
 
 
 def _with_plain_state(inner: optax.GradientTransformationExtraArgs) -> Any:

@@ -17,7 +17,6 @@ STARTS_AT_ZERO = ("sgd", "adamw", "lars", "lamb", "lion")
 
 _GROWTH_INTERVAL = 2000
 _COUNTERS = ("step", "loss_scale", "totals", "latest")
-_NEWEST = 3
 _FAULTS_LISTED = 6
 
 
@@ -87,10 +86,10 @@ def stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def to_stored(state: TrainState) -> dict[str, Any]:
+def to_stored(state: TrainState, version: int) -> dict[str, Any]:
     """What a checkpoint holds: a pytree's leaves in nested dicts, under their path's names."""
     leaves = jax.tree.leaves_with_path(state)
-    return unflatten_dict({_stored_path(path, _NEWEST): leaf for path, leaf in leaves})
+    return unflatten_dict({_stored_path(path, version): leaf for path, leaf in leaves})
 
 
 def from_stored(stored: dict[str, Any], like: TrainState, version: int) -> TrainState:
