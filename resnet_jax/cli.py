@@ -12,6 +12,7 @@ import logging
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -178,6 +179,13 @@ def changes(args: argparse.Namespace) -> dict[str, str]:
         found[key.strip()] = value
     flags = {key: getattr(args, key, None) for key, _, _ in _FLAGS.values()}
     return found | {key: value for key, value in flags.items() if value is not None}
+
+
+def as_flags(values: dict[str, str]) -> str:
+    """The reverse of `changes`. At the end of a command line, they win over what it has."""
+    flags = {key: flag for flag, (key, _, _) in _FLAGS.items()}
+    pairs = ([flags[k], v] if k in flags else ["--set", f"{k}={v}"] for k, v in values.items())
+    return shlex.join(word for pair in pairs for word in pair)
 
 
 def read_config(args: argparse.Namespace) -> Config:

@@ -88,16 +88,25 @@ def _require_same(workdir: Path, plan: SweepPlan, accept_changes: bool) -> None:
         if run_files.kind_in(workdir) or any(any(workdir.glob(pattern)) for pattern in saves):
             raise InputError(f"{workdir} has lost its {records.PLAN}. Give another --workdir.")
         return
-    changes = _changes(records.read_plan(workdir), plan)
+    changes = _changes(saved := records.read_plan(workdir), plan)
     acceptable = plan.tables and set(changes) <= set(HYPERPARAMETERS)
     if changes and not (acceptable and accept_changes):
         accepting = "--accept-changes continues it with the new values. " if acceptable else ""
         raise InputError(
             f"{workdir} holds another experiment:\n"
             + "".join(f"  {key}: {change}\n" for key, change in changes.items())
+            + _way_back(changes, saved, plan)
             + accepting
             + "--fresh starts again and keeps the old run. Or give this one its own --workdir."
         )
+
+
+def _way_back(changes: dict[str, str], saved: SweepPlan, wanted: SweepPlan) -> str:
+    """No flag undoes a change in what the members differ by."""
+    from resnet_jax.training import resume
+
+    varied = {key for plan in (saved, wanted) for one in plan.members for key in one.settings}
+    return "" if varied & set(changes) else resume.way_back(changes, saved.shared, wanted.shared)
 
 
 def _changes(saved: SweepPlan, wanted: SweepPlan) -> dict[str, str]:

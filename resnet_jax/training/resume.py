@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ import numpy as np
 from input_pipeline.fingerprint import Seen, fingerprint
 from input_pipeline.index import Dataset
 from input_pipeline.targets import TargetScale
-from resnet_jax.config import Config, settings
+from resnet_jax import cli
+from resnet_jax.config import Config, override, settings
 from resnet_jax.errors import InputError
 from resnet_jax.gpu import devices
 from resnet_jax.gpu.machine import describe_machine
@@ -103,7 +104,7 @@ def find_start(
             planned = saved.settings["epochs"]
             if config.epochs < planned and not saved.is_over(saved.config()):
                 changes["epochs"] = f"{planned} -> {config.epochs}"  # it would cut the run short
-            _require_allowed(changes, workdir, accept_changes)
+            _require_allowed(changes, workdir, accept_changes, saved, wanted)
             require_unseen_validation(saved, wanted, config)
             state = checkpoints.restore(folder, initial)
         except DamagedError as error:
@@ -162,7 +163,30 @@ def _differences(
     return {key: f"{old} -> {new}" for key, (old, new) in pairs.items() if old != new}
 
 
-def _require_allowed(changes: dict[str, str], workdir: Path, accept_changes: bool) -> None:
+def way_back(changes: Collection[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """A sentence with the flags that undo these `changes` of the settings, if any flags do.
+
+    A recipe may have been retuned since the run began.
+    """
+    usual = settings(Config())
+    was, now = ({key: side.get(key, usual[key]) for key in usual} for side in (before, after))
+    if any(key not in usual or CUSTOM in (was[key], now[key]) for key in changes):
+        return ""
+    keys = [k for k in usual if was[k] != now[k] and k in (*changes, "epochs", "model.kernels")]
+    texts = {key: was[key] if isinstance(was[key], str) else str(was[key]).lower() for key in keys}
+    undone = settings(override(override(Config(), now), texts))
+    if any(undone[key] != was[key] for key in keys):
+        return ""
+    return f"To continue it as it began, add {cli.as_flags(texts)} to this command. "
+
+
+def _require_allowed(
+    changes: dict[str, str],
+    workdir: Path,
+    accept_changes: bool,
+    saved: RunRecord,
+    wanted: RunRecord,
+) -> None:
     fixed = [key for key in _FIXED if key in changes]
     if not changes or (accept_changes and not fixed):
         return
@@ -170,6 +194,7 @@ def _require_allowed(changes: dict[str, str], workdir: Path, accept_changes: boo
     raise InputError(
         f"{workdir} holds another experiment:\n"
         + "".join(f"  {key}: {change}\n" for key, change in changes.items())
+        + way_back(changes, saved.settings, wanted.settings)
         + (accept if fixed else "--accept-changes continues it with the new values.")
         + " --fresh starts again and keeps the old run. Or give this one its own --workdir."
     )

@@ -1,5 +1,7 @@
 import dataclasses
 import itertools
+import re
+import shlex
 import shutil
 import signal
 import threading
@@ -12,11 +14,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import resnet_jax
 from input_pipeline.fingerprint import fingerprint
 from input_pipeline.layouts import open_dataset
+from resnet_jax import cli
 from resnet_jax.cluster.preemption import PreemptionHandler
-from resnet_jax.config import override
+from resnet_jax.config import override, settings
 from resnet_jax.errors import InputError, Interrupted
-from resnet_jax.main import main
+from resnet_jax.main import build_parser, main
 from resnet_jax.models.kernel_plan import plan_kernels
+from resnet_jax.training import resume
 from resnet_jax.training.compile import CompiledStep
 from tests.datasets import snapshot, write_class_folders
 from tests.training.small import assert_same_run, changes_of, rows_of
@@ -129,6 +133,20 @@ def test_another_experiment_is_refused_with_the_difference(copy, small_set, tmp_
     with pytest.raises(InputError, match=r"data: other training contents\n--accept-changes"):
         resnet_jax.train(override(copy, {"data.path": str(data)}))
     assert snapshot(tmp_path / "run") == before
+
+
+def test_a_run_under_a_retuned_recipe_is_told_the_flags_that_continue_it(copy):
+    retuned = {"optimizer.name": "muon", "optimizer.lr": 0.5, "epochs": 9, "data.flip": False}
+    changed = override(copy, retuned | {"model.kernels": "reference", "augment.mixup": 0.2})
+    with pytest.raises(InputError) as refusal:
+        resnet_jax.train(changed)
+    flags = re.search("as it began, add (.*) to this command", str(refusal.value))[1]
+    args = build_parser("train").parse_args(["train", "--config=x", "--lr=7", *shlex.split(flags)])
+    assert override(changed, cli.changes(args)) == copy
+    # No text stands for an unset name, and no flag brings back a user's code or data.
+    was = settings(copy)
+    for key, value in (("data.group", "site"), ("optimizer.name", "custom"), ("data", "other")):
+        assert not resume.way_back([key], was, was | {key: value})
 
 
 def test_packing_keeps_the_fingerprint_unless_it_resizes(small_set, tmp_path):
