@@ -101,7 +101,7 @@ def test_a_sweep_on_tables_of_format_1_reports_predicts_and_continues(cli, tmp_p
     np.testing.assert_allclose(np.mean(each, axis=0), mean, rtol=1e-6)
 
     status, _, said = cli(*TABLES.split(), "--batch-size", 4, "--set", "model.depth=2")
-    assert (status, "add --batch-size 8 --set model.depth=1 to" in said) == (2, True), said
+    assert (status, "--epochs 2 --batch-size 8 --set model.depth=1 to" in said) == (2, True), said
     status, _, said = cli(*TABLES.split(), "--epochs", 3)
     assert (status, "Continuing, with 4 epochs done" in said) == (0, True), said
     unbroken = [201921.1, 56690.5]
