@@ -5,6 +5,7 @@ import functools
 import re
 import shutil
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -54,7 +55,13 @@ def emulate(monkeypatch, folder):
     """`nvrtc.kernel` then works on a CPU device, with its own code for the arguments."""
     if not shutil.which("g++"):
         pytest.skip("needs g++, to run a CUDA kernel on the CPU")
-    monkeypatch.setattr(nvrtc, "_load", lambda source, macros, _: _build(source, macros, folder))
+    lock = threading.Lock()  # each device's thread asks for the same library
+
+    def load(source, macros, device):
+        with lock:
+            return _build(source, macros, folder)
+
+    monkeypatch.setattr(nvrtc, "_load", load)
     monkeypatch.setattr(nvrtc, "_driver", Driver)
     monkeypatch.setattr(nvrtc, "_stream", lambda context: 7)
     monkeypatch.setattr(nvrtc, "_address", lambda buffer: np.asarray(buffer).ctypes.data)
