@@ -128,6 +128,18 @@ def test_lists_in_most_rows_do_not_hide_the_commas(tmp_path, cells):
         assert (found.order[:2], found.training.values[0, :2].tolist()) == (["a", "b"], [1, 1])
 
 
+@pytest.mark.parametrize("spell", ["{:.2f}".format, "{:.2E}".format, "{},00".format])
+def test_flags_are_flags_in_any_number_format(tmp_path, spell):
+    cells = [f"{spell(a)};{spell(b)}" for a, b in ((0, 1), (1, 1), (0, 0))]
+    found = column(tmp_path, cells, "a;b", ";", target="a,b")
+    assert (found.task, found.training.values.tolist()) == ("multilabel", [[0, 1], [1, 1], [0, 0]])
+
+
+def test_a_full_stop_makes_no_other_class(tmp_path):
+    found = column(tmp_path, ["cat", "cat.", "cat", "1.5 mm", "15 mm"])
+    assert (found.order, len(found.problems)) == (["1.5 mm", "15 mm", "cat"], 1)
+
+
 def test_kaggle(tmp_path):
     images(tmp_path / "train_images")
     images(tmp_path / "test_images", ["001.jpg", "002.jpg"])

@@ -23,9 +23,9 @@ FEW, SMALL = 20, 100
 LARGEST = 1e30
 """Differences of larger numbers could overflow float32."""
 
-_FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "vrai"), 1.0)
-_FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "falsch", "faux"), 0.0)
-_MINUS_ONE = {"-1", "-1.0"}
+_FLAGS = dict.fromkeys(("1.0", "true", "yes", "y", "x", "wahr", "vrai"), 1.0)
+_FLAGS |= dict.fromkeys(("0.0", "false", "no", "n", "falsch", "faux"), 0.0)
+_SIGNS = {"1.0", "-1.0"}
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")
 _WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s?([^\s0-9.,]{1,8})")
 
@@ -72,8 +72,13 @@ class Labels:
 
 
 def are_flags(cells: Iterable[str]) -> bool:
-    found = {cell.lower() for cell in cells if not is_missing(cell)}
-    return found <= _FLAGS.keys() or found <= {"1", "1.0", *_MINUS_ONE}
+    found = [cell for cell in cells if not is_missing(cell)]
+    return any(all(_flag_key(cell) in kind for cell in found) for kind in (_FLAGS, _SIGNS))
+
+
+def _flag_key(cell: str) -> str:
+    """`1.0` for 1, 1,00 and 1E+00 alike."""
+    return str(float(cell.replace(",", ".")) + 0) if NUMBER.fullmatch(cell) else cell.lower()
 
 
 def read_labels(rows: Rows, names: list[str], wanted: LabelColumns) -> Labels:
@@ -106,9 +111,9 @@ def read_labels(rows: Rows, names: list[str], wanted: LabelColumns) -> Labels:
 
 
 def label_key(label: str) -> str:
-    """The same for labels that differ only in case, in spaces, or in how a number is written."""
+    """The same for labels that differ only in case, spaces, a full stop or a number's format."""
     whole = _WHOLE.fullmatch(label)
-    return str(int(whole[1])) if whole else name_key(label).replace(" ", "")
+    return str(int(whole[1])) if whole else name_key(label).replace(" ", "").removesuffix(".")
 
 
 def _are_numbered_classes(name: str, cells: set[str], rows: int) -> bool:
@@ -147,7 +152,7 @@ def _flag_columns(rows: Rows, names: list[str], task: str) -> Labels:
         cells = rows.column(name) if task == "multilabel" else rows.filled(name, remedy)
         if task == "multilabel" and any(cell and is_missing(cell) for cell in set(cells)):
             rows.filled(name)
-        flags = {cell: _FLAGS.get(cell.lower(), 0.0) for cell in set(cells)}
+        flags = {cell: _FLAGS.get(_flag_key(cell), 0.0) for cell in set(cells)}
         values[:, n] = np.fromiter(map(flags.__getitem__, cells), np.float32, len(cells))
     odd = np.flatnonzero(values.sum(axis=1) != 1)
     if task == "classes" and len(odd):
@@ -167,7 +172,7 @@ def _several_columns(
 ) -> Labels:
     cells = {cell for column in distinct for cell in column if not is_missing(cell)}
     if wanted.task == "auto" and 2 * sum(map(_is_number, cells)) > len(cells):
-        if not all(cell in _MINUS_ONE or cell in _FLAGS for cell in cells):
+        if not all(key in _SIGNS or key in _FLAGS for key in map(_flag_key, cells)):
             labels = _regression(rows, names)
             labels.why = "Not all of the columns hold only 0 and 1." if len(cells) <= FEW else ""
             return labels
@@ -177,7 +182,7 @@ def _several_columns(
     row, cell = next(
         (row, cell)
         for row, cell in enumerate(rows.column(name))
-        if cell.lower() not in _FLAGS and not is_missing(cell)
+        if _flag_key(cell) not in _FLAGS and not is_missing(cell)
     )
     raise DataError(
         f"{rows.where(row)}, has {cell[:40]!r} in column {name!r}, but several target columns must "
@@ -326,8 +331,8 @@ def _outputs(
         if len(found) > 1 and not is_number:
             listed = ", ".join(f"{label!r} ({counts[label]:,})" for label in found[:5])
             message = (
-                f"The labels {listed} differ only in case or spaces, and are all read as "
-                f"{names[key]!r}. If they are different things, give them different names."
+                f"The labels {listed} differ only in case, spaces or a full stop, and are all "
+                f"read as {names[key]!r}. If they are different things, give them different names."
             )
             problems.append(Problem("spelling", message))
     outputs = sorted(set(names.values()))
