@@ -208,7 +208,7 @@ def test_a_table_of_format_1_opens():
 
 
 def test_vectorised_members_of_a_sweep_do_without_the_kernels(monkeypatch):
-    monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda device: H200)
+    monkeypatch.setattr("resnet_jax.training.mesh_step.hopper_card", lambda device: H200)
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (Bottleneck, (1, 0, 0, 0)))
     config = small_config(model__kernels="hopper", model__width=64, precision="bf16")
     assert [TrainStep(config, 2, data_mesh(8, 1), members=n).plan.name for n in (0, 2)] == [
@@ -219,7 +219,7 @@ def test_vectorised_members_of_a_sweep_do_without_the_kernels(monkeypatch):
 
 def test_kernels_that_do_not_compile_say_how_to_do_without(monkeypatch):
     """A CPU cannot lower them."""
-    monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda device: H200)
+    monkeypatch.setattr("resnet_jax.training.mesh_step.hopper_card", lambda device: H200)
     monkeypatch.setitem(ARCHITECTURES, "resnet18", (Bottleneck, (1, 0, 0, 0)))
     config = small_config(model__kernels="hopper", model__width=64, precision="bf16")
     step = TrainStep(config, 2, Mesh(jax.devices("cpu")[:1], (DATA_AXIS,)))

@@ -73,8 +73,10 @@ def test_a_lack_of_memory_is_no_verdict_and_a_checked_stack_needs_none(outcomes,
 
 @pytest.mark.parametrize(("sound", "name"), [(True, "hopper"), (False, "xla")])
 def test_auto_follows_the_verdict(monkeypatch, sound, name):
-    monkeypatch.setattr("resnet_jax.training.compile.hopper_card", lambda _: HopperCard("GH", 132))
-    monkeypatch.setattr("resnet_jax.training.compile.kernels_are_sound", lambda *_: sound)
+    monkeypatch.setattr(
+        "resnet_jax.training.mesh_step.hopper_card", lambda _: HopperCard("GH", 132)
+    )
+    monkeypatch.setattr("resnet_jax.training.mesh_step.kernels_are_sound", lambda *_: sound)
     monkeypatch.setattr(TrainStep, "platform", "gpu")
     config = small_config(model__name="resnet50", batch_size=64, model__width=16)
     assert TrainStep(config, 3, data_mesh(8, 1)).plan.name == name

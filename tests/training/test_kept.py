@@ -38,7 +38,7 @@ def test_the_key_has_the_settings_and_the_recipe_and_own_parts_have_none(tmp_pat
 
 
 def test_the_settings_outside_the_key_do_not_reach_the_step(monkeypatch):
-    monkeypatch.setattr("resnet_jax.training.compile.kept", lambda *given: given[3]())
+    monkeypatch.setattr("resnet_jax.training.mesh_step.kept", lambda *given: given[3]())
     config = small_config()
     given = {key: settings(config)[key] for key in OUTSIDE_THE_PROGRAM}
     other = {

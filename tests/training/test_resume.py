@@ -92,7 +92,7 @@ def test_a_run_that_is_stopped_anywhere_and_moved_ends_with_the_same_bits(
     plan = dataclasses.replace(
         plan_kernels(config, "cpu", 2), launch_bound=True, window=4, steps_in_flight=2
     )
-    monkeypatch.setattr("resnet_jax.training.compile.plan_kernels", lambda *_: plan)
+    monkeypatch.setattr("resnet_jax.training.mesh_step.plan_kernels", lambda *_: plan)
     history, windows, losses = train_and_watch(override(config, {"workdir": str(windowed)}))
     for number, window, batch in zip(range(5, 15), windows, batches, strict=True):
         np.testing.assert_equal([x[number % 4] for x in window], [x[0] for x in batch])
