@@ -34,7 +34,9 @@ def plain_conv(
 ) -> Array:
     """`conv_general_dilated` for the plain models, whose kernels and strides are square."""
     channels, stride = kernel.shape[2], strides[0]
-    if padding[0] == (len(kernel) // 2,) * 2:
+    dilations = {*(options.get("lhs_dilation") or ()), *(options.get("rhs_dilation") or ())}
+    is_centred = len(kernel) % 2 and set(padding) == {(len(kernel) // 2,) * 2}
+    if is_centred and dilations <= {1}:
         if channels == x.shape[-1]:
             if collapses(x, kernel, stride):
                 return conv_of_small_map(x, kernel, stride)

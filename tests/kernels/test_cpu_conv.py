@@ -9,6 +9,7 @@ import pytest
 
 from resnet_jax.kernels.conv import conv_reference
 from resnet_jax.kernels.cpu import conv
+from resnet_jax.models.cpu_layers import plain_conv
 from tests.compare import assert_same_function, relative_error
 from tests.kernels.test_ops import normal
 
@@ -46,6 +47,17 @@ def test_the_shapes_of_tiny_get_their_forms(side, channels, size, stride, matmul
     program = jax.jit(partial(conv.conv, stride=stride)).lower(x, kernel).as_text()
     assert program.count("stablehlo.dot_general") == matmuls
     assert ("stablehlo.convolution" in program) == (not matmuls)
+
+
+@pytest.mark.parametrize(
+    ("size", "padding", "dilation"), [(2, (1, 1), 1), (3, (1, 0), 1), (3, (1, 1), 2)]
+)
+def test_a_convolution_that_no_form_computes_is_left_to_xla(size, padding, dilation):
+    given = (normal(1, 4, 3, 2), normal(size, size, 2, 64))
+    options = {"padding": [(pad, pad) for pad in padding], "rhs_dilation": (dilation,) * 2}
+    options["dimension_numbers"] = ("NHWC", "HWIO", "NHWC")
+    ours = jax.make_jaxpr(partial(plain_conv, strides=(4, 4), train=True, **options))(*given)
+    assert [equation.primitive.name for equation in ours.eqns] == ["conv_general_dilated"]
 
 
 @pytest.mark.parametrize("side", [2, 4], ids=["taps", "winograd"])
