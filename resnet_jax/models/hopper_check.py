@@ -42,6 +42,7 @@ TOLERANCE = {"loss": 0.01, "batch_stats": 0.02, "gradient": 0.35}
 
 _DEPTHS, _BATCH, _CLASSES = (2, 2, 2), 16, 8
 _TIMEOUT_SECONDS = 900
+_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGBUS, signal.SIGFPE)
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +85,8 @@ def _verdict(plan: HopperPlan, precision: str, device: Any) -> str:
     except TimeoutError:
         return f"a step with them did not end within {_TIMEOUT_SECONDS} s."
     except RunError as error:
-        killed = isinstance(error, ChildDied) and error.status in (-signal.SIGKILL, -signal.SIGTERM)
-        if killed or lacks_memory(str(error)) or card_seems_taken(str(error)):
+        stopped = isinstance(error, ChildDied) and -error.status not in _CRASHES
+        if stopped or lacks_memory(str(error)) or card_seems_taken(str(error)):
             raise _Undecided(error) from None
         return f"a step with them failed: {error}"
 

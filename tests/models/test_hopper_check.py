@@ -37,6 +37,7 @@ def outcomes(tmp_path, monkeypatch):
 
     methods = {"__init__": lambda *_: None, "__enter__": lambda self: self, "result": result}
     methods |= dict.fromkeys(("__exit__", "call", "submit"), lambda *_: None)
+    methods["__module__"] = ChildDied.__module__  # nothing is kept under code that is not ours
     monkeypatch.setattr(hopper_check, "Child", type("Child", (), methods))
     monkeypatch.setenv("RESNET_JAX_CACHE", str(tmp_path))
     return queue
@@ -63,10 +64,13 @@ def test_a_verdict_is_reached_once_for_each_card_and_stack(outcomes, caplog, out
     assert not outcomes
 
 
-def test_a_lack_of_memory_is_no_verdict_and_a_checked_stack_needs_none(outcomes, monkeypatch):
-    outcomes += [RunError("RESOURCE_EXHAUSTED: Out of memory"), ChildDied(-signal.SIGKILL), ""]
-    verdicts = [hopper_check.kernels_are_sound(LARGE, "bf16", card()) for _ in range(3)]
-    assert verdicts == [False, False, True]
+def test_a_stop_or_a_lack_of_memory_is_no_verdict_and_a_checked_stack_needs_none(
+    outcomes, monkeypatch
+):
+    ended = (-signal.SIGKILL, -signal.SIGUSR1, -signal.SIGHUP, 0)  # Ctrl-C gives the last
+    outcomes += [RunError("RESOURCE_EXHAUSTED: Out of memory"), *map(ChildDied, ended), ""]
+    verdicts = [hopper_check.kernels_are_sound(LARGE, "bf16", card()) for _ in range(6)]
+    assert verdicts == [False] * 5 + [True]
     monkeypatch.setattr(jax, "__version__", "0.11.2")
     assert hopper_check.kernels_are_sound(LARGE, "bf16", card("NVIDIA H200"))
 
