@@ -18,7 +18,10 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTHONS = range(11, 15)  # the versions 3.x for which every dependency has a wheel
 DRIVERS = {"cuda12": 525, "cuda13": 580}
 OLDEST_CAPABILITY = 7.5  # of CUDA 13, and of cuDNN since 9.11
-OLD_CARD = re.compile(r"v100|volta|p100|p40|pascal|titan.?[vx]|gtx.?10[5-8]0|1080.?ti", re.I)
+OLD_CARD = re.compile(
+    r"v100|volta|p100|p40|p[56]000|[:_](?:p4|m[46]0):|pascal|titan.?[vx]|gtx.?10[5-8]0|1080.?ti",
+    re.I,
+)
 AMD_CARD = re.compile(r"(?<![a-z])mi\d{2,3}|instinct", re.I)
 PYTORCH = ("torch", "torchvision", "timm")
 TORCH_FOR = {"cuda12": "torch<2.11", "cuda13": "torch>=2.11"}  # PyPI's builds changed CUDA there
@@ -54,10 +57,12 @@ def main() -> None:
     else:
         run(choose_python(args.python), "-m", "venv", venv)
     site = site_packages(python)
-    cards = find_cards()
+    cards, extras = find_cards(), set(args.extras.replace(",", " ").split())
+    if "volta" in extras:  # beside CUDA 13, its wheels would mix two versions
+        cards = Cards("cuda12", True, cards.driver, "EXTRAS=volta asks for a V100's cuDNN")
     accelerator, why = choose_accelerator(args.accelerator, cards, cudas_in(packages(site)))
     print(f"Accelerator: {accelerator}, since {why}. ACCELERATOR= overrides that.")
-    extras = {"dev", accelerator, *args.extras.replace(",", " ").split()} - {"cpu"}
+    extras = {"dev", accelerator, *extras} - {"cpu"}
     if accelerator == "cuda12" and cards.old:
         print("cuDNN: 9.10, the last that runs on a V100 or an older card.")
         extras.add("volta")
@@ -126,7 +131,8 @@ def gpu_nodes() -> "list[str] | None":
     answer = ask("sinfo", "--noheader", "--format=%G %f %P", *only)
     if answer is None:
         return None
-    return [line for line in answer.splitlines() if "gpu" in line.lower()]
+    lines = [line for line in answer.splitlines() if "gpu" in line.lower()]
+    return [line for line in lines if "gpu" in line.split()[0]] or lines
 
 
 def choose_accelerator(named: str, cards: Cards, plugins: "set[str]") -> "tuple[str, str]":

@@ -67,7 +67,8 @@ def machine(tmp_path):
         (None, "gpu:4 ib,V100 main", "cuda12,dev,volta", "sinfo lists V100"),
         (None, "gpu:8 (null) main", "cuda12,dev", "no stated kind"),
         (H100.format(580), "gpu:v100:4 ib old", "cuda12,dev,volta", "and sinfo lists v100"),
-        (None, "gpu:mi250:8 ib main", "dev,rocm", "sinfo lists mi250"),
+        (None, "gpu:m60:2 ib main", "cuda12,dev,volta", "sinfo lists m60"),
+        (None, "gpu:mi250:8 ib main\n(null) ib gpu-login", "dev,rocm", "sinfo lists mi250"),
     ],
 )
 def test_the_cuda_suits_the_cards_and_the_driver(machine, cards, nodes, extras, reason):
@@ -77,6 +78,12 @@ def test_the_cuda_suits_the_cards_and_the_driver(machine, cards, nodes, extras, 
     said, (call,) = machine.install()
     assert call.endswith(f"{ROOT}[{extras}]")
     assert reason in said
+
+
+def test_asking_for_a_v100_overrules_the_login_nodes_own_card(machine):
+    machine.program("nvidia-smi", f"echo '{H100.format(580)}'")
+    _, (call,) = machine.install("EXTRAS=volta")
+    assert call.endswith("[cuda12,dev,volta]")
 
 
 def test_a_cluster_that_does_not_answer_gets_cuda_12(machine):
