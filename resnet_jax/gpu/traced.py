@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import jax
 import msgspec
 
+from resnet_jax.gpu.patches import as_loaded
 from resnet_jax.storage import paths
 
 CACHE_BYTES = 2**28
@@ -59,13 +60,14 @@ def program(build: Callable[[], Any], arguments: Any, device: Any, *parts: Any) 
         return serialised(flat, leaves, _platform(device))
 
     # Read back even when it is new, so that the compile cache sees the same program at each start.
-    exported = jax.export.deserialize(bytearray(_kept(key, trace)))
+    exported = jax.export.deserialize(bytearray(_kept(key, build, trace)))
     return lambda *arguments: exported.call(*jax.tree.leaves(arguments))
 
 
 def value(kind: type[T], compute: Callable[[], T], *parts: Any) -> T:
     """What `compute` gave under the same code, libraries and `parts`. It is kept as JSON."""
-    return msgspec.json.decode(_kept(parts, lambda: msgspec.json.encode(compute())), type=kind)
+    data = _kept(parts, compute, lambda: msgspec.json.encode(compute()))
+    return msgspec.json.decode(data, type=kind)
 
 
 def serialised(jitted: Any, arguments: Any, platform: str) -> bytes:
@@ -80,9 +82,11 @@ def _platform(device: Any) -> str:
     return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
-def _kept(parts: Any, make: Callable[[], bytes]) -> bytes:
+def _kept(parts: Any, code: Callable[[], Any], make: Callable[[], bytes]) -> bytes:
     """A damaged entry fails zlib's checksum, and is made again. So is one that cannot be read."""
-    path = paths.cache_root() / "traced" / f"{_key(parts)}.z"
+    if (loaded := as_loaded(code)) is None:
+        return make()
+    path = paths.cache_root() / "traced" / f"{_key((parts, loaded))}.z"
     with contextlib.suppress(OSError, zlib.error):
         data = zlib.decompress(path.read_bytes())
         with contextlib.suppress(OSError):

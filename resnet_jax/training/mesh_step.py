@@ -155,9 +155,11 @@ class MeshStep:
 
     def _lower(self, state: TrainState, memory: MemoryPlan) -> jax.stages.Lowered:
         arguments = (state, self.constant_rate(0), *self._window_shapes())
-        tiles = self.plan.hopper and self.plan.hopper.choices
-        parts = (self.objective, self.num_classes, self.members, memory, str(self.plan), tiles)
-        build = partial(self._on_mesh, state, memory)
+        parts = (self.objective, self.num_classes, self.members, memory, self.plan)
+
+        def build() -> Callable[..., TrainState]:
+            return self._on_mesh(state, memory)
+
         function = kept("_step", self.config, self.mesh, build, arguments, state, *parts)
         placed = jax.tree.map(lambda x: x.sharding, state)
         return jax.jit(function, donate_argnums=0, out_shardings=placed).lower(*arguments)
