@@ -67,7 +67,7 @@ def train(config: Config, *, accept_changes: bool = False, fresh: bool = False) 
         # Only the first process reads the work folder, so the other hosts need not even see it.
         begun = Checkpoints(workdir).newest_record() if cluster.leads and not fresh else None
         begun = _share_record(begun, cluster)
-        compile_while_indexing(config, cluster, len(begun.classes) if begun else None)
+        compile_while_indexing(config, cluster, begun)
         seen = finetune.seen_by_weights(config) if cluster.leads and not begun else None
         seen = msgspec.convert(cluster.share(msgspec.to_builtins(seen)), Seen | None)
         dataset = choose_images(config, find_dataset(config, begun, seen))

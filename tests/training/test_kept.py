@@ -1,4 +1,6 @@
 import dataclasses
+from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -6,10 +8,15 @@ import optax
 import pytest
 
 from resnet_jax.config import override, settings
+from resnet_jax.errors import RunError
 from resnet_jax.gpu.devices import data_mesh
-from resnet_jax.training import head_start
+from resnet_jax.gpu.patches import as_loaded
+from resnet_jax.models.classic import VGG16
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck
+from resnet_jax.training import head_start, step, tasks
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.kept import OUTSIDE_THE_PROGRAM, kept
+from resnet_jax.training.objective import Objective
 from resnet_jax.training.train import train
 from tests.training.small import small_config
 
@@ -35,6 +42,23 @@ def test_the_key_has_the_settings_and_the_recipe_and_own_parts_have_none(tmp_pat
     assert is_built(config)
     own = dataclasses.replace(config, loss=optax.softmax_cross_entropy)
     assert [is_built(own), is_built(own)] == [True, True]
+
+
+def test_a_changed_constant_is_in_the_key_and_a_replaced_function_has_none(monkeypatch):
+    keys = [as_loaded(TrainStep.shard)]
+    for change in (
+        partial(monkeypatch.setattr, step, "NORM_MOMENTUM", 0.5),
+        partial(monkeypatch.setattr, VGG16, "blocks", VGG16.blocks[:1]),
+        partial(monkeypatch.setitem, ARCHITECTURES, "resnet18", (Bottleneck, (1, 0, 0, 0))),
+        partial(monkeypatch.setattr, tasks, "augment", partial(tasks.augment, seed=1)),
+    ):
+        change()
+        keys.append(as_loaded(TrainStep.shard))
+    assert len(set(keys) - {None}) == 5
+    for owner, name in ((tasks, "resize"), (Objective, "losses")):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, lambda *_: 0)
+            assert as_loaded(TrainStep.shard) is None
 
 
 def test_the_settings_outside_the_key_do_not_reach_the_step(monkeypatch):
@@ -75,3 +99,31 @@ def test_a_step_that_was_traced_during_the_indexing_trains_to_the_same_bits(
     assert traces == [3]
     if jax.default_backend() == "cpu":
         assert [row.val_loss for row in again.history] == [row.val_loss for row in result.history]
+
+
+def test_a_head_start_has_the_runs_task_and_no_process_leaves_it_alone(
+    small_set, tmp_path, monkeypatch
+):
+    def fail(config, classes, mesh, objective):
+        raise RunError(f"{classes} {objective.task}")
+
+    monkeypatch.setattr(head_start, "TrainStep", fail)
+    monkeypatch.setattr(head_start, "card_bytes", lambda: 2**36)
+    monkeypatch.setattr(head_start, "enable_compile_cache", lambda: None)
+    monkeypatch.setenv("RESNET_JAX_CACHE", str(tmp_path))
+    two = SimpleNamespace(size=2, leads=True, share=lambda value: value)
+    begun = SimpleNamespace(task="regression", classes=["age"])
+    config = small_config(data__path=str(small_set))
+    with pytest.raises(RunError, match="1 regression"):
+        head_start.compile_while_indexing(config, two, begun)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RESNET_JAX_CACHE", str(tmp_path / "file"))  # which could keep nothing
+    head_start.compile_while_indexing(config, two, begun)
+
+
+def test_the_outputs_of_a_folder_with_a_label_table_are_not_guessed(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train.csv").touch()
+    assert head_start._likely_classes(small_config(), tmp_path) is None
+    (tmp_path / "ILSVRC").mkdir()
+    assert head_start._likely_classes(small_config(), tmp_path) == 1000
