@@ -18,6 +18,8 @@ def resize(image: np.ndarray, height: int, width: int, region: Region | None = N
 
     cykooz-resizer is within one level of Pillow at a third of its cost. OpenCV is faster still, but
     has no such filter: its `INTER_LINEAR` aliases, and its `INTER_AREA` is up to 90 levels away.
+    Its copies in and out are 7% of a photograph's time. Sparing them takes four bytes a pixel,
+    which is slower.
     """
     if simd is None:
         return _with_pillow(image, height, width, region)

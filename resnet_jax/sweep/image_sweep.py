@@ -159,14 +159,17 @@ def _with_datasets(members: list[Member], workdir: Path | None) -> Iterator[tupl
             # A sweep over one set may be continued with that set in another place.
             first = 1 if len({one.config.data.path for one in members}) == 1 else 0
             same = (r for r in begun if _reading(r.config())[first:] == key[first:])
-            known[key] = find_dataset(member.config, next(same, None))
+            record = next(same, None)
+            seen = None if record else finetune.seen_by_weights(member.config)
+            known[key] = find_dataset(member.config, record, seen)
         yield member, known[key]
 
 
 def _reading(config: Config) -> tuple[object, ...]:
     data = config.data
     labels = data.target, data.task, data.group, bool(data.folds)
-    return data.path, data.holdout, data.always_hold_out, data.splits, data.pixel_range, *labels
+    holdout = data.holdout, data.always_hold_out, config.model.weights
+    return data.path, *holdout, data.splits, data.pixel_range, *labels
 
 
 def _train_share(members: list[Member], neighbours: int) -> None:

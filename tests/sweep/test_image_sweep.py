@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import resnet_jax
+from input_pipeline.fingerprint import Seen
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.config import override
 from resnet_jax.errors import InputError, Interrupted
@@ -16,9 +17,12 @@ from resnet_jax.sweep import image_loops, image_sweep, strategies
 from resnet_jax.sweep.members import Member, Options
 from resnet_jax.sweep.records import Trial
 from resnet_jax.sweep.run import sweep
+from resnet_jax.training import finetune
 from resnet_jax.training.compile import TrainStep
+from resnet_jax.training.data import find_dataset
 from resnet_jax.training.preemption_sync import PreemptionSync
 from resnet_jax.training.trained import load_pretrained
+from tests.datasets import write_class_folders
 from tests.training.small import small_config
 
 CHANGES = [
@@ -105,6 +109,19 @@ def test_members_fine_tune_a_frozen_backbone_on_growing_images(
         after = load_pretrained(f"{tmp_path}/members/{number}", latest=True).variables["params"]
         jax.tree.map(np.testing.assert_array_equal, after["stem"], before["stem"])
         assert not np.allclose(after["head"]["bias"], before["head"]["bias"])
+
+
+def test_members_hold_out_nothing_that_their_weights_were_trained_on(tmp_path, monkeypatch):
+    root = write_class_folders(tmp_path, own=20) / "own"
+    config = small_config(data__path=str(root), data__holdout=0.2)
+    earlier = find_dataset(config)
+    seen_by = {"ours": Seen.of(earlier), "foreign": None}
+    monkeypatch.setattr(finetune, "seen_by_weights", lambda config: seen_by[config.model.weights])
+    changes = [{"data.holdout": 0.5, "model.weights": name} for name in ("foreign", "ours")]
+    pair = [Member(n, override(config, change)) for n, change in enumerate(changes)]
+    trained = set(earlier.train.records.names)
+    found = image_sweep._with_datasets(pair, None)
+    assert [bool(trained & set(one.val.records.names)) for _, one in found] == [True, False]
 
 
 def test_vectorised_members_match_the_loop_through_an_interruption(
