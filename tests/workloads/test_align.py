@@ -149,7 +149,7 @@ def test_the_sites_do_not_depend_on_the_batches(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["scores", "none", "the second round"])
-def test_wrong_sites_get_no_time_and_no_file(monkeypatch, tmp_path, fault):
+def test_wrong_sites_get_no_time(monkeypatch, fault):
     real, calls = Search.__call__, itertools.count()
 
     def faulty(self, targets):
@@ -162,8 +162,7 @@ def test_wrong_sites_get_no_time_and_no_file(monkeypatch, tmp_path, fault):
     monkeypatch.setattr(Search, "__call__", faulty)
     monkeypatch.setattr(timed, "_CHECKED_PAIRS", 1)
     with pytest.raises(RunError, match="no time counts"):
-        timed.time_ours(Generated(3, 12), Options(out=tmp_path / "sites.csv"), 2)
-    assert not list(tmp_path.iterdir())
+        timed.time_ours(Generated(3, 12), Options(), 2)
 
 
 @pytest.mark.parametrize(("card", "length"), [("8.0", 1), ("9.0", 32)])

@@ -1,10 +1,13 @@
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from resnet_jax.cluster import child
 from resnet_jax.errors import RunError
 from resnet_jax.workloads.align import rules, timed
+from resnet_jax.workloads.align.benchmark import Options, bench_align
 from tests.workloads.test_align import LET_7, complement
 
 SMALL_SCAN = ("--views", 32, "--size", 19, "--binning", 16, "--rounds", 2)
@@ -87,16 +90,30 @@ def test_a_failed_check_is_recorded_without_a_rate(cli, files, tmp_path, monkeyp
     def fail(*_):
         raise RunError("The sites are wrong.")
 
-    (tmp_path / "good.json").write_text(cli("bench", "align", *files, "--json")[1])
+    command = ("bench", "align", *files, "--out", "sites.csv", "--json")
+    (tmp_path / "good.json").write_text(cli(*command)[1])
+    sites = (tmp_path / "sites.csv").read_text()
     monkeypatch.setattr(timed, "check_sites", fail)
-    status, out, err = cli("bench", "align", *files, "--json")
-    assert status == 1
+    status, out, err = cli(*command)
+    assert (status, (tmp_path / "sites.csv").read_text()) == (1, sites)
     assert "The sites are wrong." in err
     assert {(row["status"], row["value"]) for row in json.loads(out)["results"]} == {
         ("failed", None)
     }
     (tmp_path / "bad.json").write_text(out)
     assert cli("compare", "good.json", "bad.json", "--threshold", 50)[0] == 1
+
+
+def test_a_stop_leaves_the_earlier_sites_and_nothing_else(monkeypatch, tmp_path):
+    def killed(function):  # as a subprocess is, with no time to tidy up
+        function.args[1].out.write_text("half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(child, "call", killed)
+    (out := tmp_path / "sites.csv").write_text("earlier")
+    with pytest.raises(KeyboardInterrupt):
+        bench_align(Options(out=out), SimpleNamespace(is_cpu=True))
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == {out: "earlier"}
 
 
 @pytest.mark.usefixtures("in_this_process")

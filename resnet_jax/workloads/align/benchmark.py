@@ -1,5 +1,7 @@
 """What `bench align` measures, and its page."""
 
+import contextlib
+import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.records import Machine, now
 from resnet_jax.report.document import Document
+from resnet_jax.storage import outputs
 from resnet_jax.text import counted, significant
 from resnet_jax.workloads import page
 from resnet_jax.workloads.align.rules import Site
@@ -30,7 +33,22 @@ class Options:
     """By default 5. A CPU takes minutes for a user's files, and so does one."""
 
 
+class _Unchecked(Exception):
+    """Sites that are not to be kept."""
+
+
 def bench_align(options: Options, machine: Machine) -> WorkloadBenchmark:
+    """`out` is replaced from here, and last: a subprocess that is stopped cannot tidy up."""
+    if not options.out:
+        return _measure(options, machine)
+    with contextlib.suppress(_Unchecked), outputs.writing(options.out) as file:
+        record = _measure(dataclasses.replace(options, out=Path(file.name)), machine)
+        if not record.result(OURS, WHOLE):
+            raise _Unchecked
+    return record
+
+
+def _measure(options: Options, machine: Machine) -> WorkloadBenchmark:
     generated = _ON_A_CPU if machine.is_cpu else Generated()
     sequences, size = options.files or (generated, totals(generated))
     rounds = options.rounds or (1 if machine.is_cpu and options.files else 5)

@@ -1,14 +1,14 @@
 """Our search, timed and checked, a batch of targets at a time. It runs in a process of its own."""
 
-import contextlib
 import time
-from collections.abc import Mapping, Sequence
-from typing import BinaryIO
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from resnet_jax.errors import RunError
-from resnet_jax.storage import outputs
+from resnet_jax.storage import paths
 from resnet_jax.text import csv_text
 from resnet_jax.workloads.align import packing, rules
 from resnet_jax.workloads.align.benchmark import COLUMNS, SCAN, WHOLE, Options
@@ -39,23 +39,22 @@ def time_ours(sequences: Sequences, options: Options, rounds: int) -> Timed:
     kernel = with_kernel(options.kernels, devices[0], compiled_kernel)
     warm_up = kernel or Search(queries[:1] * len(devices), XlaScanner(), devices)
     seconds, count, bases = np.zeros((2, rounds)), 0, 0
-    with outputs.writing(options.out) if options.out else contextlib.nullcontext() as file:
-        if file:
-            file.write(csv_text([COLUMNS]).encode())
-        for targets in packing.batches(sequences.targets(), len(queries)):
-            warm_up(targets)  # a new shape is compiled
-            expected = plain(targets)[0] if kernel else None
-            for round_ in range(rounds):
-                start = time.perf_counter()
-                sites, scanning = (kernel or plain)(targets)
-                seconds[:, round_] += scanning, time.perf_counter() - start
-                expected = sites if expected is None else expected
-                if not np.array_equal(sites, expected):
-                    raise RunError("The sites are not the JAX version's, so no time counts.")
-            check_sites(sites, queries, targets, planted)
-            count, bases = count + len(sites), bases + sum(len(one.bases) for one in targets)
-            if file:
-                _write(file, sites, queries, targets)
+    if options.out:
+        _append(options.out, [COLUMNS])
+    for targets in packing.batches(sequences.targets(), len(queries)):
+        warm_up(targets)  # a new shape is compiled
+        expected = plain(targets)[0] if kernel else None
+        for round_ in range(rounds):
+            start = time.perf_counter()
+            sites, scanning = (kernel or plain)(targets)
+            seconds[:, round_] += scanning, time.perf_counter() - start
+            expected = sites if expected is None else expected
+            if not np.array_equal(sites, expected):
+                raise RunError("The sites are not the JAX version's, so no time counts.")
+        check_sites(sites, queries, targets, planted)
+        count, bases = count + len(sites), bases + sum(len(one.bases) for one in targets)
+        if options.out:
+            _write(options.out, sites, queries, targets)
     details = {"kernels": "cuda" if kernel else "xla", "devices": len(devices), "sites": count}
     cells = bases * sum(len(query.bases) for query in queries)
     return Timed(dict(zip((SCAN, WHOLE), (1000 * seconds).tolist(), strict=True)), details, cells)
@@ -98,11 +97,18 @@ def check_sites(
 
 
 def _write(
-    file: BinaryIO, sites: np.ndarray, queries: Sequence[Record], targets: Sequence[Record]
+    path: Path, sites: np.ndarray, queries: Sequence[Record], targets: Sequence[Record]
 ) -> None:
     """By target first, so that the order does not depend on the batches."""
     ordered = sites[np.argsort(sites[:, 1], kind="stable")]
     for first in range(0, len(ordered), _ROWS_AT_ONCE):
         rows = ordered[first : first + _ROWS_AT_ONCE].tolist()
-        named = ([queries[q].name, targets[t].name, *site] for q, t, *site in rows)
-        file.write(csv_text(named).encode())
+        _append(path, ([queries[q].name, targets[t].name, *site] for q, t, *site in rows))
+
+
+def _append(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(csv_text(rows).encode())
+    except OSError as error:
+        raise paths.cannot_write(path.parent, error) from None
