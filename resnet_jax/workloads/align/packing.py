@@ -5,6 +5,7 @@ do not matter. An alignment is one int32: its score, less the bases that it cove
 bits. A maximum then picks what `rules.reference` does, and a site's start needs no traceback.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,7 +31,8 @@ _BETWEEN = 8
 """Separators. A site's diagonal ends among them, out of reach of the next UTR's."""
 _CELLS_OF_A_BATCH = 2**33
 """Queries times columns, which bounds the sites that are held."""
-_CODES = bytes.maketrans(b"ACGUN-", bytes(range(6)))
+_LETTERS = "ACGUN-"
+_CODES = bytes.maketrans(_LETTERS.encode(), bytes(range(6)))
 
 
 class Batch(NamedTuple):
@@ -59,16 +61,28 @@ def join(targets: list[Record]) -> Batch:
     step = max(SEGMENT, 2 ** (len(line) - 1).bit_length() // 32)
     line += "-" * (-len(line) % step)
     starts = np.cumsum([0, *(len(target.bases) + _BETWEEN for target in targets[:-1])])
-    return Batch(targets, np.frombuffer(line.encode().translate(_CODES), np.uint8), starts)
+    return Batch(targets, _encode(line), starts)
 
 
-def profile(query: str) -> np.ndarray:
-    """`[32, 6]`: what a pair adds to an alignment, by position and code."""
-    table = np.full((rules.LONGEST_QUERY, SEPARATOR + 1), NONE, np.int32)
-    for position in range(1, len(query) + 1):
-        scores = np.array([rules.pair_score(query, position, base) for base in "ACGUN"])
-        table[position - 1, :SEPARATOR] = scores * POINT - UTR_BASE - MIRNA_BASE
+def profiles(queries: Sequence[str]) -> np.ndarray:
+    """`[queries, 32, 6]`, of one length: what a pair adds to an alignment, by position and code."""
+    line = "".join(query.ljust(rules.LONGEST_QUERY, "N") for query in queries)
+    codes = _encode(line).reshape(len(queries), -1)
+    return _pairs(len(queries[0]))[np.arange(rules.LONGEST_QUERY), codes]
+
+
+@functools.cache
+def _pairs(length: int) -> np.ndarray:
+    """By position, the query's code and the target's."""
+    table = np.full((rules.LONGEST_QUERY, SEPARATOR, SEPARATOR + 1), NONE, np.int32)
+    for index, own, other in np.ndindex(length, SEPARATOR, SEPARATOR):
+        score = rules.pair_score(_LETTERS[own] * length, index + 1, _LETTERS[other])
+        table[index, own, other] = score * POINT - UTR_BASE - MIRNA_BASE
     return table
+
+
+def _encode(line: str) -> np.ndarray:
+    return np.frombuffer(line.encode().translate(_CODES), np.uint8)
 
 
 def gap(cost: int, base: int) -> int:

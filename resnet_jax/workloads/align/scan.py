@@ -1,6 +1,6 @@
 """The dynamic program on a device: in JAX for any, and as a CUDA kernel.
 
-A scanner's `start` takes the `packing.profile`s of queries of one length, and a batch's codes.
+A scanner's `start` takes the `packing.profiles` of queries of one length, and a batch's codes.
 `fetch` then gives the key and the alignment of each diagonal whose best end scores as a site.
 """
 

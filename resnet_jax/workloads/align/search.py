@@ -15,12 +15,12 @@ from resnet_jax.workloads.align.scan import Scanner
 
 
 class Search:
-    """Call it for each batch of targets."""
+    """Call it for each batch of targets. Nothing is prepared beforehand, where it is not timed."""
 
     def __init__(self, queries: Sequence[Record], scanner: Scanner, devices: Sequence[Any]) -> None:
         self._scanner, self._devices = scanner, devices
         self._lengths = np.array([len(query.bases) for query in queries])
-        self._profiles = np.stack([packing.profile(query.bases) for query in queries])
+        self._bases = [query.bases for query in queries]
 
     def __call__(self, targets: list[Record]) -> tuple[np.ndarray, float]:
         """`packing.sites` by query and diagonal, and the seconds of those that the scan took."""
@@ -31,7 +31,7 @@ class Search:
             wave = waiting.pop()
             length, shares = int(self._lengths[wave[0]]), self._shares(wave, len(self._devices))
             profiles = [
-                jax.device_put(self._profiles[share], device)
+                jax.device_put(packing.profiles([self._bases[n] for n in share]), device)
                 for share, device in zip(shares, self._devices, strict=False)
             ]
             jax.block_until_ready((codes, profiles))
