@@ -63,6 +63,18 @@ def test_without_weights_the_best_score_is_parasails(monkeypatch):
         assert best == parasail.sw(scored, target, 9, 4, scores).score
 
 
+def test_parasails_timed_scores_are_checked(monkeypatch):
+    pytest.importorskip("parasail", reason="needs parasail, which has no wheel for Arm")
+    from resnet_jax.workloads.align import parasail_scan
+
+    def right_in_the_trial(pieces):
+        yield "short", lambda queries: parasail_scan._plain(pieces, queries[:4])
+
+    monkeypatch.setattr(parasail_scan, "_routines", right_in_the_trial)
+    with pytest.raises(RunError, match="The scores of short"):
+        parasail_scan.time_parasail(Generated(5, 1), 1)
+
+
 def near_sites(rng, count, flank, queries=(LET_7, LONGEST)):
     """Queries, and for each a target with its complement after a few random edits."""
 

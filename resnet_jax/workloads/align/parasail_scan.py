@@ -43,11 +43,15 @@ def time_parasail(sequences: Sequences, rounds: int) -> Timed:
         expected = _plain(pieces, trial)
         for name, scan in _routines(pieces):
             if scan(trial) == expected:
-                scans[f"{name}, {size:,} bases a call"] = scan
+                scans[f"{name}, {size:,} bases a call"] = scan, pieces
     if not scans:
         raise RunError("No SIMD routine gives the scores of parasail's plain one.")
-    name = min(scans, key=lambda name: time_round(functools.partial(scans[name], queries[:16])))
-    timing = time_rounds(functools.partial(scans[name], queries), tuple, rounds, steps=3)
+    name = min(scans, key=lambda name: time_round(functools.partial(scans[name][0], queries[:16])))
+    scan, pieces = scans[name]
+    found: list[list[list[int]]] = []
+    timing = time_rounds(lambda: found.append(scan(queries)), tuple, rounds, steps=3)
+    if found != [_plain(pieces, queries)] * len(found):
+        raise RunError(f"The scores of {name} are not those of parasail's plain routine.")
     details = {"parasail": parasail.__version__, "routine": name}
     return Timed({SCAN: timing.round_step_ms}, details, len(line) * sum(map(len, queries)))
 
