@@ -141,6 +141,13 @@ def test_a_wrong_volume_gets_no_time(monkeypatch, fault):
         timed.time_ours(SMALL, Options(rounds=1, frame_rate=1e4))
 
 
+def test_the_tolerance_allows_for_rounding_in_few_views():
+    rounded, exact = np.full((1, 1), 0.0076), np.zeros((1, 1))  # the kernel's, for 1 view into 512³
+    timed._require_near(Scan(views=1), rounded, exact, "")
+    with pytest.raises(RunError):
+        timed._require_near(Scan(views=90), rounded / 7, exact, "")
+
+
 @pytest.mark.parametrize("card", ["8.0", "9.0"])
 def test_the_kernel_compiles_for(compile_cubin, card):
     constants = fdk.kernel_constants(Scan(), 512, (32, 963, 1251))

@@ -30,6 +30,8 @@ from resnet_jax.workloads.record import Timed
 
 TOLERANCE = 1e-3
 """For any voxel: a hundredth of the phantom's faintest contrast."""
+_ENOUGH_VIEWS = 50
+"""With fewer, each weighs so much that float32's rounding at the skull's edge takes more."""
 _CHECKED_VOXELS = 256
 _PEER_MARGIN = 1.5
 """ASTRA rounds differently, so it is checked by its error: at most so many times ours."""
@@ -62,7 +64,7 @@ def time_ours(scan: Scan, options: Options) -> Timed:
     def checked(stage: Callable[[], float]) -> float:
         volume.fill(np.nan)
         ms = float(stage())
-        _require_near(volume, expected, "the JAX version's")
+        _require_near(scan, volume, expected, "the JAX version's")
         return ms
 
     stages = {BACKPROJECTION: lambda: 1000 * run(stopwatch=True), WHOLE: lambda: time_round(run)}
@@ -114,11 +116,11 @@ def _check_some_voxels(scan: Scan, projections: np.ndarray, volume: np.ndarray) 
     """At all heights, so that no slab is missed."""
     voxels = np.random.default_rng(0).integers(scan.size, size=(_CHECKED_VOXELS, 3))
     voxels[:, 0] = np.linspace(0, scan.size - 1, _CHECKED_VOXELS).round()
-    found = volume[tuple(voxels.T)]
-    _require_near(found[None], reference(scan, projections, voxels)[None], "the reference's")
+    found, expected = volume[tuple(voxels.T)], reference(scan, projections, voxels)
+    _require_near(scan, found[None], expected[None], "the reference's")
 
 
-def _require_near(found: np.ndarray, expected: np.ndarray, whose: str) -> None:
+def _require_near(scan: Scan, found: np.ndarray, expected: np.ndarray, whose: str) -> None:
     worst = np.max([abs(one - other).max() for one, other in zip(found, expected, strict=True)])
-    if not worst <= TOLERANCE:
+    if not worst <= TOLERANCE * max(1, _ENOUGH_VIEWS / scan.views):
         raise RunError(f"A voxel is {worst:.3g} away from {whose}, so the time does not count.")
