@@ -36,7 +36,8 @@ def document(
     title: str, record: WorkloadBenchmark, verdicts: Sequence[str], facts: Sequence[str], note: str
 ) -> Document:
     if rounds := len(record.results[0].round_ms):
-        note = f"The median round of {rounds}. Every round's output passed its check. {note}"
+        method = f"The median of {rounds} rounds" if rounds > 1 else "One round"
+        note = f"{method}. Every figure's output passed its check. {note}"
     return Document(
         title,
         verdicts,

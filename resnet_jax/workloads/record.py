@@ -4,7 +4,9 @@ import importlib.util
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta
 
 from resnet_jax.bench_record import Benchmark
 from resnet_jax.cluster import child
@@ -41,7 +43,7 @@ class WorkloadBenchmark(Benchmark):
     benchmark: Literal["reconstruct", "align"]
     work: str
     """What was computed. Two records with the same can be compared."""
-    results: list[StageResult]
+    results: Annotated[list[StageResult], Meta(min_length=1)]
 
     def result(self, implementation: str, stage: str) -> StageResult | None:
         """If it ran, and passed its check."""
@@ -87,7 +89,8 @@ def measure(
         timing = Timing(1, list(timed.round_ms[stage]))
         ms = timing.median_ms
         value = ms if unit == MS else timed.operations / ms / 1e6
-        figures = (value, ms, timing.spread, timing.round_step_ms)
+        spread = timing.spread if len(timing.round_step_ms) > 1 else None
+        figures = (value, ms, spread, timing.round_step_ms)
         results.append(
             StageResult(implementation, stage, unit, "ok", *figures, None, timed.details)
         )

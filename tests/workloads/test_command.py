@@ -32,6 +32,7 @@ def test_align_writes_the_sites_of_a_users_files(cli, files, tmp_path):
     scan, whole = record["results"]
     assert scan["value"] == pytest.approx(42 * 29 / scan["median_ms"] / 1e6)
     assert scan["median_ms"] < whole["median_ms"]
+    assert scan["spread"] is None or len(scan["round_ms"]) > 1
     assert "let-7" not in out
     assert str(tmp_path) not in out
     (saved,) = (tmp_path / "checkpoints/align-bench").iterdir()
@@ -52,7 +53,7 @@ def test_align_writes_the_sites_of_a_users_files(cli, files, tmp_path):
         ("reconstruct --size 4096 --views 10000 --binning 1", "of the host's memory"),
         ("reconstruct --stream 0.01", "more than 600 s"),
         ("reconstruct --stream nan", "not a number above 0"),
-        ("reconstruct --limit-gib 0.0001", "Even one slice"),
+        ("reconstruct --limit-gib 1e-12", "Even one slice"),
     ],
 )
 @pytest.mark.usefixtures("in_this_process", "files")
@@ -102,6 +103,8 @@ def test_a_failed_check_is_recorded_without_a_rate(cli, files, tmp_path, monkeyp
     }
     (tmp_path / "bad.json").write_text(out)
     assert cli("compare", "good.json", "bad.json", "--threshold", 50)[0] == 1
+    (tmp_path / "empty.json").write_text(json.dumps(json.loads(out) | {"results": []}))
+    assert "is damaged" in cli("compare", "good.json", "empty.json")[2]
 
 
 def test_a_stop_leaves_the_earlier_sites_and_nothing_else(monkeypatch, tmp_path):

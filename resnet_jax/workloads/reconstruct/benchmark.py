@@ -125,11 +125,15 @@ def document(record: WorkloadBenchmark, slices: Slices) -> Document:
         if (rate := record.settings["frame_rate"]) and (
             wait := record.result(OURS, streamed(rate))
         ):
-            gain = page.lead(wait, whole)
+            gain, why = page.lead(wait, whole), ""
+            if details["slabs"] > details["devices"]:
+                why = " Only a device's first slab is streamed, and the others follow the scan."
+            elif gain < 1:
+                why = " Streaming gains nothing on this device, at this frame rate."
             verdicts.append(
                 f"After the last view, the wait is {page.figure(wait)} when streaming and "
                 f"{page.figure(whole)} when not, a factor of {gain:.2f}. The volume is the same."
-                + (" The device cannot keep up with this frame rate." if gain < 1 else "")
+                + why
             )
         if theirs := record.result(ASTRA, WHOLE):
             verdicts.append(

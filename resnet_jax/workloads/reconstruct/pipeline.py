@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     """Each slab's first slice and first row."""
 
 
-def plan_slabs(scan: Scan, devices: int, limit_bytes: int | None) -> Plan:
+def plan_slabs(scan: Scan, devices: int, limit_bytes: float | None) -> Plan:
     """The fewest slabs that give each device as many, and fit in its `limit_bytes`."""
     for count in range(devices, scan.size + devices, devices):
         depth = math.ceil(scan.size / count)
@@ -60,7 +60,7 @@ def plan_slabs(scan: Scan, devices: int, limit_bytes: int | None) -> Plan:
             return Plan(depth, rows, starts)
     raise InputError(
         f"Even one slice at a time needs {format_bytes(needed)} on a device, and there are "
-        f"{format_bytes(limit_bytes or 0)}. Raise --limit-gib, or --binning."
+        f"{format_bytes(int(limit_bytes or 0))}. Raise --limit-gib, or --binning."
     )
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from resnet_jax.text import counted
+
 SOURCE_TO_AXIS = 785.0
 SOURCE_TO_DETECTOR = 1200.0
 VOLUME_SIDE = 220.0
@@ -49,7 +51,7 @@ class Scan:
 
     def __str__(self) -> str:
         return (
-            f"{self.views:,} views of {self.columns:,} x {self.rows} over {self.degrees}° "
+            f"{counted(self.views, 'view')} of {self.columns:,} x {self.rows} over {self.degrees}° "
             f"into {self.size:,}³"
         )
 

@@ -41,7 +41,7 @@ def time_ours(scan: Scan, options: Options) -> Timed:
     """Every run's volume is checked against the JAX version's, and that against `reference`."""
     devices = visible_devices()
     pool_bytes = (devices[0].memory_stats() or {}).get("bytes_limit")
-    limit = min(filter(None, (pool_bytes, int(options.limit_gib * 2**30))), default=None)
+    limit = min(filter(None, (pool_bytes, options.limit_gib * 2**30)), default=None)
     plan, projections = plan_slabs(scan, len(devices), limit), phantom.projections(scan)
     expected, volume = np.full((2, scan.size, scan.size, scan.size), np.nan, np.float32)
     plain = Reconstruction(scan, plan, devices)
