@@ -1,5 +1,8 @@
+import bz2
 import gzip
+import lzma
 import re
+import tarfile
 
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from resnet_jax.errors import InputError
 from resnet_jax.workloads.align import fasta
 from resnet_jax.workloads.align.fasta import Record
+from resnet_jax.workloads.align.sequences import Files, totals
 
 
 def read(tmp_path, data, longest=32):
@@ -35,7 +39,9 @@ def test_however_a_file_is_saved_it_has_the_same_records(tmp_path):
                 lines += [one_of(row, f"{row[:10]} {row[10:]}\t"), *one_of([], [], [""])]
             lines += one_of([], [">none", "Sequence unavailable"])
         end = one_of("\n", "\r\n", "\r")
-        data = (end.join(lines) + one_of("", end)).encode(one_of("utf-8", "utf-8-sig", "utf-16"))
+        data = (end.join(lines) + one_of("", end)).encode(
+            one_of("utf-8", "utf-8-sig", "utf-16", "cp1252")
+        )
         members = gzip.compress(data[:9]) + gzip.compress(data[9:])  # as bgzip writes
         assert read(tmp_path, one_of(data, gzip.compress(data), members), 200) == records
 
@@ -48,6 +54,11 @@ def test_however_a_file_is_saved_it_has_the_same_records(tmp_path):
         (b"\x89PNG\r\n\x1a\n\0\0", "has no FASTA record"),
         (">a\nSequence unavailable\n", "has no FASTA record"),
         ("ACGU\n>a\nACGU\n", "is not FASTA: line 1"),
+        ("let-7 UGAGGUAGUAGGUUGU\n>a\nACGU\n", "is not FASTA: line 1"),
+        (b"PK\x03\x04\n>a\nACGU\n", "is an archive"),
+        (bz2.compress(b">a\nACGU\n"), "is an archive"),
+        (lzma.compress(b">a\nACGU\n"), "is an archive"),
+        (gzip.compress(tarfile.TarInfo("a.fa").tobuf() + b">a\nACGU\n", mtime=0), "is an archive"),
         ("@read\nACGT\n+\n>III\n", "is not FASTA: line 2"),
         (">a\nACGU\n>b c\nAC\nGZ\n", "Record 'b' (line 3 of FILE) has 'Z' in line 5"),
         (">a\nAC-GU\n", "has '-' in line 2"),
@@ -66,3 +77,11 @@ def test_however_a_file_is_saved_it_has_the_same_records(tmp_path):
 def test_a_fault_is_named_with_its_record(tmp_path, data, message):
     with pytest.raises(InputError, match=re.escape(message.replace("FILE", f"{tmp_path}/x.fa"))):
         read(tmp_path, data)
+
+
+def test_a_name_that_several_records_have_is_pointed_out(tmp_path, caplog):
+    (queries := tmp_path / "q.fa").write_text(">a\nACGU\n>b\nACGU\n")
+    (targets := tmp_path / "t.fa").write_text(">a\nAC\n>gene 1\nACGU\n>gene 2\nACGA\n")
+    assert totals(Files(queries, targets)).targets == 3
+    (message,) = caplog.messages
+    assert "targets are named 'gene'" in message

@@ -19,6 +19,11 @@ _NO_BASE = re.compile(f"[^ACGTU{_AMBIGUOUS}]", re.IGNORECASE | re.ASCII)
 _UNAVAILABLE = "Sequenceunavailable"
 """Without its space. Ensembl's BioMart writes it for a transcript that has no UTR."""
 _LONGEST_LINE = 2**22
+_NO_TITLE = re.compile(f"[ACGTUN]{{12}}|^[ACGTU{_AMBIGUOUS}]+$", re.IGNORECASE)
+_PACKED = re.compile(
+    rb"PK\x03\x04|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc|\x1f\x8b|(?s:.{257})ustar[\0 ]"
+)
+"""The starts of zip (and so of Word and Excel), bzip2, xz, zstd, 7z, gzip and tar."""
 
 
 class Record(NamedTuple):
@@ -51,7 +56,7 @@ def read(path: Path, longest: int) -> Iterator[Record]:
         bases = "".join(line.split())
         stray = _NO_BASE.search(bases)
         if not name:  # a title may come first
-            if not stray:
+            if _NO_TITLE.search(bases):
                 raise InputError(
                     f"{path} is not FASTA: line {number:,} has bases, and no line such as "
                     "'>name' comes before it."
@@ -81,11 +86,27 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             file: io.BufferedReader | gzip.GzipFile = stack.enter_context(path.open("rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
+            if _PACKED.match(start := file.peek(4)):
+                raise InputError(
+                    f"{path} is an archive or an office document. Give the FASTA text itself, "
+                    "plain or gzipped."
+                )
+            encoding = json.detect_encoding(start)
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+            text = io.TextIOWrapper(file, encoding, errors)
             for number, raw in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), start=1):
                 # Files that were joined by `cat` have a byte-order mark each.
-                if (line := raw.lstrip("\ufeff").strip()) and line[0] not in ";#":
+                if (line := _legible(raw).lstrip("\ufeff").strip()) and line[0] not in ";#":
                     yield number, line
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or one_line(error, 100)
         raise InputError(f"Cannot read {path}: {reason}.") from None
+
+
+def _legible(line: str) -> str:
+    """One that was not UTF-8 is taken for Windows-1252, as other text files are."""
+    try:
+        line.encode()
+    except UnicodeEncodeError:
+        return line.encode(errors="surrogateescape").decode("cp1252", "replace")
+    return line

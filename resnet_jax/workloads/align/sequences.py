@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resnet_jax.errors import InputError
-from resnet_jax.text import counted
+from resnet_jax.text import counted, shortened
 from resnet_jax.workloads.align import fasta, rules
 from resnet_jax.workloads.align.fasta import Record
 from resnet_jax.workloads.align.packing import LONGEST_TARGET
@@ -18,6 +20,9 @@ from resnet_jax.workloads.align.packing import LONGEST_TARGET
 MOST_QUERIES = 100_000
 _PLANTED_IN_EVERY = 8
 _COMPLEMENT = str.maketrans("ACGU", "UGCA")
+_NAMES_HELD = 100_000
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,10 +97,19 @@ def totals(sequences: Sequences) -> Totals:
     """Reads all of both files, so a fault in one is found before any work."""
     digest, counts, bases = hashlib.sha256(), [0, 0], [0, 0]
     for side, records in enumerate((sequences.queries(), sequences.targets())):
+        names = Counter[str]()
         for record in records:
+            if len(names) < _NAMES_HELD:
+                names[record.name] += 1
             digest.update(f"{side}{record.bases}".encode())
             counts[side] += 1
             bases[side] += len(record.bases)
+        ((name, times),) = names.most_common(1)
+        if times > 1:
+            log.warning(
+                f"Several {('queries', 'targets')[side]} are named {shortened(name, 60)!r}, so "
+                "their sites cannot be told apart. A name is its header's first word."
+            )
     return Totals(counts[0], counts[1], bases[0], bases[1], digest.hexdigest()[:8])
 
 
