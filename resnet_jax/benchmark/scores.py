@@ -21,6 +21,7 @@ from resnet_jax.hardware.record import Bandwidth, Collective, Hardware
 from resnet_jax.networks import NETWORKS
 from resnet_jax.text import counted
 from resnet_jax.timing import Measurement
+from resnet_jax.workloads.align.benchmark import PARASAIL
 from resnet_jax.workloads.command import WORKLOADS
 from resnet_jax.workloads.record import MS, WorkloadBenchmark
 
@@ -126,10 +127,12 @@ def _benchmark(record: Benchmark) -> Iterator[Score]:
 
 
 def _workload(record: WorkloadBenchmark) -> Iterator[Score]:
-    setup = counted(record.machine.devices, "device")
-    if limit := record.settings.get("limit_gib"):
-        setup += f", {limit} GiB"
     for row in record.results:
+        setup = counted(record.machine.devices, "device")
+        if row.implementation == PARASAIL:
+            setup = "one core"
+        elif row.implementation == OURS and (limit := record.settings.get("limit_gib")):
+            setup += f", {limit} GiB"
         yield Score(
             f"{record.benchmark} ({row.stage}), {record.work}",
             setup,

@@ -51,7 +51,7 @@ def suite_document(suite: Suite) -> Document:
             Table("system", "System", {"Part": "", "Value": ""}, system),
             _models(suite),
             *map(_throughput, groups.values()),
-            *map(workload_page.table, suite.workloads),
+            *map(workload_page.summary_table, suite.workloads),
         ],
     )
 

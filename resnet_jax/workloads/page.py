@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnet_jax.report.document import Document, Point, Table
-from resnet_jax.text import significant
+from resnet_jax.text import counted, significant
 from resnet_jax.workloads.record import MS, StageResult, WorkloadBenchmark
 
 
@@ -25,6 +25,13 @@ def table(record: WorkloadBenchmark, note: str = "") -> Table:
     ]
     title = f"bench {record.benchmark}: {record.work}"
     return Table(record.benchmark, title, columns, rows, note).without_empty_columns()
+
+
+def summary_table(record: WorkloadBenchmark) -> Table:
+    """It says which kernels ran: where the CUDA one cannot be built, the JAX version is timed."""
+    kernels, devices = record.results[0].details.get("kernels"), record.machine.devices
+    note = f"Kernels: {kernels}, with {counted(devices, 'device')}. A round is one whole run."
+    return table(record, note if kernels else "")
 
 
 def failures(record: WorkloadBenchmark) -> list[str]:

@@ -47,6 +47,7 @@ def test_the_other_workloads_join_the_summary_on_request(cli, card, tmp_path):
     summary = (tmp_path / "out/summary.md").read_text()
     assert "496 views of 1,248 x 960 over 200° into 512³" in summary
     assert "| resnet-jax | scan | 1,200 GCUPS | 50.0 |" in summary
+    assert "Kernels: cuda" in summary
     comparison = json.loads(cli("compare", "out", "out/suite.json", "--threshold", 0, "--json")[1])
     assert comparison["checked"] == 5
 

@@ -120,10 +120,12 @@ def test_a_stop_leaves_the_earlier_sites_and_nothing_else(monkeypatch, tmp_path)
 
 
 @pytest.mark.usefixtures("in_this_process")
-def test_parasail_is_timed_on_the_same_sequences(cli, files):
+def test_parasail_is_timed_on_the_same_sequences(cli, files, tmp_path):
     pytest.importorskip("parasail", reason="needs parasail, which has no wheel for Arm")
     status, out, err = cli("bench", "align", *files, "--against", "parasail", "--json")
     theirs = json.loads(out)["results"][-1]
     assert (status, theirs["implementation"]) == (0, "parasail")
     assert theirs["value"] == pytest.approx(42 * 29 / theirs["median_ms"] / 1e6)
     assert "the rate of parasail" in " ".join(err.split())
+    (tmp_path / "both.json").write_text(out)
+    assert "parasail, one core" in cli("compare", "both.json")[1]
