@@ -4,6 +4,9 @@
 epoch on it with the settings below. `format-2.tar.xz` holds `run`, on the same images, which was
 stopped one step into the second of its two epochs.
 
+`format-3.tar.xz` holds `packed` (format 2), from a table of twelve images with ages and groups;
+`run`, one epoch of `AGES` on it; and its export (format 2).
+
 `sweeps-1.tar.xz` holds `tables`, two epochs of `TABLES` on the generated `prices.csv`, with its
 `predictions.csv`; and `pictures`, one epoch of `PICTURES` on `images`. Its one trained member is
 the experiment of `run`, so only the score is kept. `exports-1.tar.xz` holds an export of each.
@@ -26,12 +29,16 @@ from resnet_jax.recipes import load_recipe
 from resnet_jax.sweep.results import read_results
 from resnet_jax.training.trained import load_pretrained
 from resnet_jax.weights.pretrained import Architecture, Holdout, Preprocessing
-from tests.datasets import write_class_folders
+from tests.datasets import pixels, write_class_folders
+from tests.training.small import rows_of
 
 TABLES = """sweep --config mlp --data prices.csv --target price --workdir tables --batch-size 8
     --set model.width=4 --set model.depth=1 --set precision=fp32 --over optimizer.lr=0.01,0.1"""
 PICTURES = """sweep --config demo --data images --workdir pictures --epochs 1 --batch-size 2
     --set model.width=1 --set data.image_size=16 --seeds 2 --part 1/2"""
+AGES = """train --config demo --data packed --workdir run --batch-size 2 --lr 0.001
+    --set model.width=1 --set data.image_size=16 --set precision=fp32
+    --set optimizer.name=muon --set optimizer.ema=0.5"""
 
 
 def unpack(name, folder):
@@ -64,6 +71,21 @@ def test_a_run_of_each_format_continues(stored, run, step, capsys):
     assert f"Continuing at step {step} of 3 in epoch 2" in capsys.readouterr().err
     assert (first.val_loss, second.step) == (pytest.approx((1.028774, 1.031309)[step]), 6)
     assert second.val_loss == pytest.approx(first.val_loss, rel=0.3)
+
+
+def test_a_regression_of_format_3_continues_and_its_export_predicts(cli, tmp_path):
+    unpack("format-3", tmp_path)
+    packed = open_dataset(tmp_path / "packed")
+    for split in (packed.train, packed.val):
+        for index, age in enumerate(split.labels[:, 0]):
+            np.testing.assert_array_equal(split.load(index)[1], pixels(int(age - 100) // 7))
+    assert (len(packed.train), len(set(packed.train.groups)), len(packed.val)) == (8, 4, 4)
+    found = resnet_jax.load(tmp_path / "weights.safetensors").predict([pixels(0), pixels(1)])
+    np.testing.assert_allclose(found[:, 0], [146.2785, 134.1721], rtol=1e-4)
+    status, _, said = cli(*AGES.split(), "--epochs", 2)
+    assert (status, "Continuing at step 0 of 4 in epoch 2" in said) == (0, True), said
+    first, second = rows_of(tmp_path / "run")
+    assert (float(first["val_mae"]), second["step"]) == (pytest.approx(10.56578), "8")
 
 
 def test_weights_of_format_1_give_their_logits(tmp_path):
