@@ -39,9 +39,7 @@ def test_however_a_file_is_saved_it_has_the_same_records(tmp_path):
                 lines += [one_of(row, f"{row[:10]} {row[10:]}\t"), *one_of([], [], [""])]
             lines += one_of([], [">none", "Sequence unavailable"])
         end = one_of("\n", "\r\n", "\r")
-        data = (end.join(lines) + one_of("", end)).encode(
-            one_of("utf-8", "utf-8-sig", "utf-16", "cp1252")
-        )
+        data = (end.join(lines) + one_of("", end)).encode(one_of("utf-8", "utf-8-sig", "utf-16"))
         members = gzip.compress(data[:9]) + gzip.compress(data[9:])  # as bgzip writes
         assert read(tmp_path, one_of(data, gzip.compress(data), members), 200) == records
 
@@ -65,6 +63,7 @@ def test_however_a_file_is_saved_it_has_the_same_records(tmp_path):
         (">a\nAC\u017fGU\n", "has '\u017f' in line 2"),  # whose capital is S
         (">a\n>b\nACGU\n", "Record 'a' (line 1 of FILE) has no sequence"),
         (">a\nACGU\n>b\n", "Record 'b' (line 3 of FILE) has no sequence"),
+        (b">a caf\xe9\nACGU\n>\xb5\nACGU\n", "(line 3 of FILE) has a name that is not UTF-8"),
         (">\nACGU\n", "line 1 of FILE has no name"),
         (
             f">a\n{'A' * 32}\n>b\n{'A' * 30}\nAAA",

@@ -52,6 +52,8 @@ def read(path: Path, longest: int) -> Iterator[Record]:
             where = f"Record {shortened(name, 60)!r} (line {number:,} of {path})"
             if not name:
                 raise InputError(f"The header in line {number:,} of {path} has no name.")
+            if "\N{REPLACEMENT CHARACTER}" in name:
+                raise InputError(f"{where} has a name that is not UTF-8. Save the file in UTF-8.")
             continue
         bases = "".join(line.split())
         stray = _NO_BASE.search(bases)
@@ -91,22 +93,11 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                     f"{path} is an archive or an office document. Give the FASTA text itself, "
                     "plain or gzipped."
                 )
-            encoding = json.detect_encoding(start)
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-            text = io.TextIOWrapper(file, encoding, errors)
+            text = io.TextIOWrapper(file, json.detect_encoding(start), errors="replace")
             for number, raw in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), start=1):
                 # Files that were joined by `cat` have a byte-order mark each.
-                if (line := _legible(raw).lstrip("\ufeff").strip()) and line[0] not in ";#":
+                if (line := raw.lstrip("\ufeff").strip()) and line[0] not in ";#":
                     yield number, line
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or one_line(error, 100)
         raise InputError(f"Cannot read {path}: {reason}.") from None
-
-
-def _legible(line: str) -> str:
-    """One that was not UTF-8 is taken for Windows-1252, as other text files are."""
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        return line.encode(errors="surrogateescape").decode("cp1252", "replace")
-    return line
