@@ -21,6 +21,8 @@ from input_pipeline.index import Files
 from input_pipeline.index_cache import IndexCache
 from input_pipeline.layouts.classes import Found
 from input_pipeline.layouts.splits import ALL
+from input_pipeline.resources import usable_cpus
+from input_pipeline.workers import Workers
 
 T = TypeVar("T")
 
@@ -28,6 +30,8 @@ _GLIMPSE = 4096
 """In bytes."""
 _CHUNK, _READERS = 16, 16
 """Their product is how many files may be open at once, of the usual limit of 1,024."""
+_BLOCK = 2**14
+"""Files for a process at a time. It takes as long to start as to look at these."""
 
 
 def with_identical_joined(found: Found, cache_folder: Path | None) -> Found:
@@ -59,7 +63,7 @@ def _identical(found: Found, cache_folder: Path | None) -> list[list[int]]:
     records, split = found.training.records, found.training.numbered(())
     is_files = isinstance(records, Files)
     paths = [f"{records.root}/{name}" for name in records.names] if is_files else found.sources
-    stamps = np.array(_each(_stamp, paths), np.uint64).reshape(-1, 4)
+    stamps = np.array(_on_all_cores(_stamps, paths), np.uint64).reshape(-1, 4)
 
     def whole(n: int) -> str:
         return content_digest(split.source(n).stored())
@@ -69,7 +73,7 @@ def _identical(found: Found, cache_folder: Path | None) -> list[list[int]]:
             return _alike(range(len(split)), _each(whole, range(len(split))))
         sizes = stamps[:, 0].tolist()
         rivals = sorted(n for same in _alike(range(len(sizes)), sizes) for n in same)
-        glimpses = _in_chunks(_glimpses, [(paths[n], sizes[n]) for n in rivals])
+        glimpses = _on_all_cores(_glimpses, [(paths[n], sizes[n]) for n in rivals])
         sets = _alike(rivals, glimpses)
         large = [n for same in sets for n in same if sizes[n] > _GLIMPSE]
         small = [same for same in sets if sizes[same[0]] <= _GLIMPSE]
@@ -89,6 +93,10 @@ def _alike(places: Iterable[int], keys: Iterable[Hashable]) -> list[list[int]]:
         if key and (first := firsts.setdefault(key, place)) != place:
             sets[first].append(place)
     return [[first, *others] for first, others in sets.items()]
+
+
+def _stamps(paths: Sequence[str | Path]) -> list[tuple[int, ...]]:
+    return [_stamp(path) for path in paths]
 
 
 def _stamp(path: str | Path) -> tuple[int, ...]:
@@ -123,6 +131,16 @@ def _glimpses(files: Sequence[tuple[str | Path, int]]) -> list[bytes]:
 
 def _each(function: Callable[..., T], items: Sequence[object]) -> list[T]:
     return _in_chunks(lambda chunk: list(map(function, chunk)), items)
+
+
+def _on_all_cores(function: Callable[..., list[T]], items: Sequence[object]) -> list[T]:
+    """Opening a million files keeps the kernel busy for most of a minute."""
+    blocks = [items[start : start + _BLOCK] for start in range(0, len(items), _BLOCK)]
+    if len(blocks) < 4:
+        return _in_chunks(function, items)
+    with Workers(min(usable_cpus(), _READERS)) as pool:
+        tasks = [pool.submit(_in_chunks, function, block, images=len(block)) for block in blocks]
+        return [result for task in tasks for result in task.result()]
 
 
 def _in_chunks(function: Callable[..., list[T]], items: Sequence[object]) -> list[T]:

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from input_pipeline import index_cache
+from input_pipeline import index_cache, workers
 from input_pipeline.errors import DataError
 from input_pipeline.index import Files, Split
-from input_pipeline.layouts import identical, open_dataset
+from input_pipeline.layouts import find_images, identical, open_dataset
 from input_pipeline.partition import fold_of_each, held_out
 from tests.datasets import write
 
@@ -100,6 +100,17 @@ def test_identical_images_are_never_parted_and_few_are_read(tmp_path, monkeypatc
     assert (contents(), len(read)) == ([train, val], 60)
     os.utime(write(root / "a/0.jpg", "01" + "x" * 9000), (0, 0))
     assert (set.intersection(*contents()), len(read)) == (set(), 120)
+
+
+def test_processes_find_the_same_copies(tmp_path, monkeypatch):
+    monkeypatch.setattr(identical, "_BLOCK", 7)
+    monkeypatch.setattr(workers, "START_AFTER_IMAGES", 0)
+    for n in range(40):
+        write(tmp_path / "ab"[n % 2] / f"{n:02}.jpg", f"{n % 13:02}")
+    found = find_images(tmp_path)
+    names = found.training.records.names
+    sets = [sorted(int(names[n][2:4]) for n in same) for same in identical._identical(found, None)]
+    assert sorted(sets) == [list(range(first, 40, 13)) for first in range(13)]
 
 
 def test_copies_of_one_image_cannot_be_split(tmp_path):
