@@ -23,12 +23,13 @@ from tests.kernels.test_ops import normal
         (conv.by_taps, 3, 1, 1, 1),
         (conv.by_taps, 3, 2, 3, 4),
         (conv.by_taps, 3, 2, 2, 1),
+        (conv.by_shifts, 3, 1, 4, 7),
         (conv.by_winograd, 3, 1, 4, 7),
         (conv.by_winograd, 3, 1, 3, 6),
     ],
 )
 def test_each_form(form, size, stride, height, width):
-    fast = form if form is conv.by_winograd else partial(form, stride=stride)
+    fast = form if form in (conv.by_winograd, conv.by_shifts) else partial(form, stride=stride)
     assert_same_function(
         lambda x, k: (fast(x, k), None),
         lambda x, k: (conv_reference(x, k, stride), None),
