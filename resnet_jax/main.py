@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from resnet_jax.cluster import tasks
 from resnet_jax.cluster.preemption import PreemptionHandler
 from resnet_jax.errors import Error, Interrupted
+from resnet_jax.gpu.host_heap import keep_freed_memory
 
 _COMMANDS = {
     "training.command": ("train",),
@@ -36,6 +37,7 @@ _COMMANDS = {
 def launch(argv: Sequence[str] | None = None) -> int:
     """Run a command as the process's one job."""
     argv = sys.argv[1:] if argv is None else argv
+    keep_freed_memory()
     preemption = PreemptionHandler(functools.partial(_report, "--json" in argv))
     if trains := next(iter(argv), None) in ("train", "sweep"):
         preemption.watch()

@@ -42,9 +42,14 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not no_driver or bool(_vendor()) or "cuda" in os.environ.get("JAX_PLATFORMS", "")
 
 
+def gpu_is_expected() -> bool:
+    """Before JAX has started."""
+    return bool(_vendor()) and not _cpu_was_chosen()
+
+
 def why_gpu_is_unused() -> str | None:
     """JAX is on the CPU. None if there is no GPU, or if the user chose so."""
-    return _diagnose()[0] if _vendor() and not _cpu_was_chosen() else None
+    return _diagnose()[0] if gpu_is_expected() else None
 
 
 def cause_and_fix() -> str:
