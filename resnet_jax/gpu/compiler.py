@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from input_pipeline.resources import usable_memory_bytes
 from resnet_jax import jax_internals
+from resnet_jax.gpu import host_heap
 from resnet_jax.gpu.devices import is_cuda
 from resnet_jax.gpu.mosaic import compiling_kernels
 from resnet_jax.storage import paths
@@ -66,7 +68,12 @@ def compile_program(
                 _start_cudnn(device)
         with compiling_kernels(lowered, mesh.local_devices[0]):
             return lowered.compile(options)
-    return lowered.compile(options)
+    compiled = lowered.compile(options)
+    if mesh.devices.flat[0].platform == "cpu" and (sizes := compiled.memory_analysis()):
+        host_heap.allow_for(
+            sizes.temp_size_in_bytes * len(mesh.local_devices) / usable_memory_bytes()
+        )
+    return compiled
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The C library's heap, for a step that runs on the CPU."""
+"""The C library's heap, for a step that runs on the CPU. It is set first of all: import little."""
 
 import ctypes
 import os
@@ -12,6 +12,8 @@ _SETTINGS = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
 }
+_USUAL_MAPPINGS = 2**16
+_MOST_OF_THE_MEMORY = 1 / 16
 
 
 def keep_freed_memory() -> None:
@@ -26,3 +28,9 @@ def keep_freed_memory() -> None:
     for name, (number, value) in _SETTINGS.items():
         ctypes.CDLL(None).mallopt(number, value)
         os.environ[name] = str(value)
+
+
+def allow_for(share_of_memory: float) -> None:
+    """A step's scratch block. A kept heap may come to hold several, so a large one is mapped."""
+    if share_of_memory > _MOST_OF_THE_MEMORY:
+        ctypes.CDLL(None).mallopt(_SETTINGS["MALLOC_MMAP_MAX_"][0], _USUAL_MAPPINGS)
