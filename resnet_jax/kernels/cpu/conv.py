@@ -117,9 +117,7 @@ def _shifts_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Arra
     (dx,) = jax.linear_transpose(lambda x: general.conv_reference(x, kernel, 1), x)(dy)
     wide = jnp.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)])
     columns = jnp.concatenate([wide[:, :, tap : tap + width] for tap in range(3)], axis=-1)
-    # Without the barrier, XLA folds the transpose into the matmul and gives it to a slower library.
-    tall = jax.lax.optimization_barrier(jnp.moveaxis(dy, -1, 0))
-    tall = jnp.pad(tall, [(0, 0), (0, 0), (1, 1), (0, 0)])
+    tall = jnp.pad(jnp.moveaxis(dy, -1, 0), [(0, 0), (0, 0), (1, 1), (0, 0)])
     rows = jnp.concatenate([tall[:, :, 2 - tap : 2 - tap + height] for tap in range(3)])
     taps = rows.reshape(3 * features, -1) @ columns.reshape(-1, 3 * channels)
     return dx, taps.reshape(3, features, 3, channels).transpose(0, 2, 3, 1)
