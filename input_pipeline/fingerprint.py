@@ -1,7 +1,7 @@
 """Telling one data set from another, wherever it lies and whether or not it is packed."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -53,6 +53,10 @@ class Seen:
         """An estimate of how many of these images were trained on, and not also validated on."""
         trained = set(self.trained) - set(self.validated)
         return sum(digest in trained for digest in found) / self.trained_share
+
+    def trained_count(self, found: Sequence[str]) -> int:
+        """That estimate as a count, which is never more than there are."""
+        return min(round(self.trained_among(found)), len(found))
 
     def trained_groups(self, each: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
         """Whether each of these images is known to be trained on, or to share a group with one."""

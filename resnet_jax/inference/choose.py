@@ -87,7 +87,7 @@ def _labels(
 def _with_its_leak(split: Split, what: str, seen: Seen | None, *, asked: bool) -> str:
     if not seen or _is_the_runs_validation(split, seen):
         return what
-    if not (count := min(round(seen.trained_among(digests(split))), len(split))):
+    if not (count := seen.trained_count(digests(split))):
         return what
     leak = f"{'' if seen.trained_share == 1 else 'about '}{count:,} of its {len(split):,} images"
     if count > COPIES * len(split) and not asked:

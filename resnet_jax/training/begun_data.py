@@ -50,7 +50,8 @@ def as_begun(config: Config, begun: RunRecord, folder: str | Path, cache: Path) 
 def after_earlier_run(dataset: Dataset, found: Found, data: DataConfig, seen: Seen) -> Dataset:
     """For a new run whose weights have `seen` images: what they were trained on is not held out."""
     scored = dataset.train if data.folds else dataset.val
-    if not (count := min(round(seen.trained_among(digests(scored))), len(scored))):
+    scored_digests = digests(scored)
+    if not (count := seen.trained_count(scored_digests)):
         return dataset
     leak = f"model.weights were trained on {count:,} of the {len(scored):,} validation images"
     if data.folds or not dataset.held_out:
@@ -61,7 +62,7 @@ def after_earlier_run(dataset: Dataset, found: Found, data: DataConfig, seen: Se
     groups = np.arange(len(whole)) if whole.groups is None else whole.groups
     is_held = np.isin(each, seen.validated)
     if seen.trained_share == 1 or count <= COPIES * len(scored):  # so the unknown ones are new
-        is_held |= np.isin(each, digests(scored))
+        is_held |= np.isin(each, scored_digests)
     is_held = np.isin(groups, groups[is_held]) & ~seen.trained_groups(each, groups)
     # To be continued, the run must know every one of them.
     ranks = np.random.default_rng(0).permutation(groups.max() + 1)[groups]
