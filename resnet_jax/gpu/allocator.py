@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ def limited_mesh(config: Config, max_devices: int | None = None) -> Mesh:
     """`data_mesh`, with an allocator that refuses to go past `memory.limit_gib`."""
     with _share_of_the_card(_wanted_share(config), at_once=bool(config.memory.limit_gib)):
         mesh = data_mesh(config.batch_size, max_devices)
-    pool, limit = _pool_bytes(mesh), config.memory.limit_gib * GIB
+    pool, limit = pool_bytes(mesh.local_devices), config.memory.limit_gib * GIB
     if limit and mesh.devices.flat[0].platform != "cpu" and not 0 < pool <= 1.01 * limit:
         log.warning(
             "The step is planned for memory.limit_gib, but the allocator does not enforce it: "
@@ -48,7 +48,8 @@ def limited_mesh(config: Config, max_devices: int | None = None) -> Mesh:
 
 def limit_bytes(config: Config, mesh: Mesh) -> int | None:
     """What a step may use on each device. A CPU has no limit unless one is set."""
-    return min(filter(None, (int(config.memory.limit_gib * GIB), _pool_bytes(mesh))), default=None)
+    limits = int(config.memory.limit_gib * GIB), pool_bytes(mesh.local_devices)
+    return min(filter(None, limits), default=None)
 
 
 def card_bytes() -> int | None:
@@ -99,8 +100,9 @@ def _share_of_the_card(share: float | None, *, at_once: bool) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _pool_bytes(mesh: Mesh) -> int:
-    return min((device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices)
+def pool_bytes(devices: Iterable[Any]) -> int:
+    """Of the smallest. A CPU has none, and gives 0."""
+    return min((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices)
 
 
 _PIECES = 64

@@ -8,6 +8,7 @@ import numpy as np
 
 from resnet_jax.baselines.workload import OURS
 from resnet_jax.errors import RunError
+from resnet_jax.gpu.allocator import GIB, pool_bytes
 from resnet_jax.timing import time_round
 from resnet_jax.workloads.devices import visible_devices, with_kernel
 from resnet_jax.workloads.reconstruct import fdk, phantom
@@ -40,8 +41,7 @@ _PEER_MARGIN = 1.5
 def time_ours(scan: Scan, options: Options) -> Timed:
     """Every run's volume is checked against the JAX version's, and that against `reference`."""
     devices = visible_devices()
-    pool_bytes = (devices[0].memory_stats() or {}).get("bytes_limit")
-    limit = min(filter(None, (pool_bytes, options.limit_gib * 2**30)), default=None)
+    limit = min(filter(None, (pool_bytes(devices), options.limit_gib * GIB)), default=None)
     plan, projections = plan_slabs(scan, len(devices), limit), phantom.projections(scan)
     expected, volume = np.full((2, scan.size, scan.size, scan.size), np.nan, np.float32)
     plain = Reconstruction(scan, plan, devices)
