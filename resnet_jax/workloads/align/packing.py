@@ -36,7 +36,6 @@ _CODES = bytes.maketrans(_LETTERS.encode(), bytes(range(6)))
 
 
 class Batch(NamedTuple):
-    targets: list[Record]
     codes: np.ndarray
     """uint8, by column."""
     starts: np.ndarray
@@ -61,7 +60,7 @@ def join(targets: list[Record]) -> Batch:
     step = max(SEGMENT, 2 ** (len(line) - 1).bit_length() // 32)
     line += "-" * (-len(line) % step)
     starts = np.cumsum([0, *(len(target.bases) + _BETWEEN for target in targets[:-1])])
-    return Batch(targets, _encode(line), starts)
+    return Batch(_encode(line), starts)
 
 
 def profiles(queries: Sequence[str]) -> np.ndarray:

@@ -36,7 +36,6 @@ Ends = tuple[np.ndarray, np.ndarray]
 
 
 class Scanner(Protocol):
-    name: str
     most_queries: int
 
     def start(self, length: int, profiles: Array, codes: Array) -> Any: ...
@@ -46,7 +45,7 @@ class Scanner(Protocol):
 
 
 class XlaScanner:
-    name, most_queries = "xla", 1
+    most_queries = 1
 
     def start(self, length: int, profiles: Array, codes: Array) -> Array:
         return best_ends(length, profiles, codes)
@@ -89,7 +88,7 @@ def best_ends(length: int, profiles: Array, codes: Array) -> Array:
 class CudaScanner:
     """For cards like `device`. Each shape is compiled at its first call."""
 
-    name, most_queries = "cuda", 1 << (31 - packing.COLUMN_BITS)
+    most_queries = 1 << (31 - packing.COLUMN_BITS)
 
     def __init__(self, device: Any, capacity: int = 1 << packing.COLUMN_BITS) -> None:
         self._device, self._capacity = device, capacity
