@@ -58,10 +58,11 @@ class HopperLayers(FastLayers):
         channels = x.channels if isinstance(x, OpenBlock) else x.shape[-1]
         weights = ConvVariables((1, 1, channels, width), name="conv1").kernel[0, 0]
         if isinstance(x, OpenBlock):
-            x, y, batch = self.close(x, weights)
+            x, y, batch = self.close(x, weights, stride)
         else:
             with jax.named_scope("conv1"):
                 x, y, batch = block_boundary.begin(self.run, self.axis, x, weights)
+            x = subsample(x, stride)
         y = self._activate(y, "1", batch)
         paired = y.dtype == "float32" and (width, stride, y.shape[2] % 2) == (64, 1, 0)
         convolve = paired_conv if paired else partial(conv, stride=stride)
@@ -76,17 +77,17 @@ class HopperLayers(FastLayers):
             norms.append(NormVariables(4 * width, self.axis, name=f"norm{suffix}"))
             layers.append((kernel[0, 0], norms[-1].scale, norms[-1].bias))
         with jax.named_scope("junction"):
-            block = block_boundary.Block(
-                y, norms[0].scale, norms[0].bias, subsample(x, stride), (*layers,)
-            )
+            block = block_boundary.Block(y, norms[0].scale, norms[0].bias, x, (*layers,))
             pending, moments = block_boundary.prepare(self.run, self.axis, block)
         for variables, batch in zip(norms, moments, strict=True):
             variables.record(batch, y.shape)
         return OpenBlock(pending, name)
 
-    def close(self, block: OpenBlock, next_weights: Array | None = None) -> block_boundary.Finished:
+    def close(
+        self, block: OpenBlock, next_weights: Array | None = None, stride: int = 1
+    ) -> block_boundary.Finished:
         with jax.named_scope(f"{block.name}/junction"):  # a profile counts it to that block
-            return block_boundary.finish(self.run, self.axis, block.pending, next_weights)
+            return block_boundary.finish(self.run, self.axis, block.pending, next_weights, stride)
 
     def _activate(self, x: Array, suffix: str, known: Moments | None) -> Array:
         def op(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:

@@ -33,6 +33,7 @@ def interpreted(*, rewrites=False):
         patch.setattr(plgpu, "layout_cast", lambda x, layout: x)
         patch.setattr(plgpu, "load", lambda ref, *index, **_: ref[...])
         patch.setattr(plgpu, "broadcasted_iota", lambda *a, layout: jax.lax.broadcasted_iota(*a))
+        patch.setattr(plgpu, "wgmma", _wgmma)
         # The detector's own flag is of the latest kernel alone, and does not say what raced.
         patch.setattr(race_detection_state, "print", reports.append, raising=False)
         try:
@@ -43,6 +44,14 @@ def interpreted(*, rewrites=False):
             _forget_kernels()
     races = [report for report in reports if not (rewrites and _is_rewrite(report))]
     assert not races, races[0]
+
+
+def _wgmma(accumulator, a, b, wgmma=plgpu.wgmma):
+    """The interpreter takes no operand from registers."""
+    if not isinstance(a, jax.Array):
+        return wgmma(accumulator, a, b)
+    product = jax.numpy.matmul(a, b[...], preferred_element_type="float32")
+    return jax.ref.set(accumulator, ..., accumulator[...] + product)
 
 
 def _is_rewrite(report):

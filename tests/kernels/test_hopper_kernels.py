@@ -37,6 +37,10 @@ CASES = [
         Tiles(64, 64, 2, 3, 1),
     ),
     (
+        Shape("narrow_back", BF16, 352, 64, (64,), masked=True, line=22, **ADDED),
+        Tiles(64, 64, 2, 2, 2),
+    ),
+    (
         Shape("widen_back", TF32, 136, 64, (64, 64), other=True, vectors=4),
         Tiles(64, 64, 2, 3, 1, resident=False),
     ),
@@ -46,12 +50,12 @@ ON_THE_CARD = [
     shape
     for dtype in (BF16, TF32, "float16")
     for shape in (
-        *(Shape(**vars(shape) | {"dtype": dtype}) for shape, _ in CASES),
+        *(Shape(**vars(shape) | {"dtype": dtype}) for shape, _ in CASES if not shape.line),
         Shape("moments", dtype, 64, 128, **ADDED),
         Shape("norm_back", dtype, 64, 128, vectors=5, **GATED),
         Shape("widen", dtype, 64, 512, (128, 256), vectors=1),
     )
-]
+] + [Shape("narrow_back", BF16, 64, 256, (128,), masked=True, left=64, line=28, **ADDED)]
 
 
 @pytest.fixture
@@ -78,6 +82,18 @@ def test_a_fused_kernel_in_the_interpreter(shape, tiles):
     assert fits(shape, tiles)
     operands = check.sample(shape)
     assert check.error(shape, operands, interpret(shape, tiles, operands)) < check.TOLERANCE
+
+
+@pytest.mark.parametrize("rows", [64, 128])
+def test_every_tile_finds_its_part_of_a_quarter_addend_in_one_fetch(rows):
+    for line in range(2, 300, 2):
+        shape = Shape("narrow_back", BF16, 256 * line, 64, (64,), masked=True, line=line, **ADDED)
+        if fits(shape, Tiles(rows, 64, 1, 2, 1)):
+            pixels = np.arange(shape.rows)
+            before = np.r_[0, np.cumsum((pixels // line % 2 == 0) & (pixels % 2 == 0))]
+            assert (before[rows::8] - before[:-rows:8] // 8 * 8).max() <= 64
+        else:
+            assert (rows, line > 112) == (128, True)
 
 
 def test_a_race_shows_even_where_tiles_overlap(monkeypatch):
@@ -113,7 +129,7 @@ def test_a_programs_kernels_are_found_once_each():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", ON_THE_CARD, ids=lambda shape: f"{shape.dtype} {shape}")
-@pytest.mark.parametrize("rows", [5 * 28 * 28, 64 * 28 * 28])
+@pytest.mark.parametrize("rows", [6 * 28 * 28, 64 * 28 * 28])
 def test_a_fused_kernel_on_the_card_is_right_and_repeats_its_bits(card, shape, rows):
     shape = with_rows(shape, rows)
     shape = shape if candidates(shape) else shape.plain
@@ -181,21 +197,33 @@ def boundary_arguments(pixels, width, projected, dtype=np.float64):
     return block, rng.standard_normal((4 * width, width)) / (4 * width) ** 0.5
 
 
-def through(run, block, next_weights):
+def through(run, block, next_weights, stride=1):
     wide, narrow, _ = block_boundary.finish(
-        run, None, block_boundary.prepare(run, None, block)[0], next_weights
+        run, None, block_boundary.prepare(run, None, block)[0], next_weights, stride
     )
-    return jnp.concatenate([wide, narrow], -1), None
+    return jnp.concatenate([wide.ravel(), narrow.ravel()]), None
 
 
-def plainly(block, next_weights):
-    return jnp.concatenate(block_boundary.boundary_reference(block, next_weights), -1), None
+def plainly(block, next_weights, stride=1):
+    wide, narrow = block_boundary.boundary_reference(block, next_weights)
+    return jnp.concatenate([wide[:, ::stride, ::stride].ravel(), narrow.ravel()]), None
 
 
-@pytest.mark.parametrize("projected", [False, True])
-def test_block_boundary_algebra_is_exact(projected):
-    arguments = boundary_arguments((3, 5, 7), 6, projected)
-    assert_same_function(partial(through, Runner(lambda shape: None, 1)), plainly, *arguments)
+@pytest.mark.parametrize(("projected", "stride"), [(False, 1), (True, 1), (False, 2)])
+def test_block_boundary_algebra_is_exact(projected, stride):
+    arguments = boundary_arguments((3, 5, 8), 6, projected)
+    fused = partial(through, Runner(lambda shape: None, 1), stride=stride)
+    assert_same_function(fused, partial(plainly, stride=stride), *arguments)
+
+
+def test_a_strided_shortcuts_gradient_reaches_the_kernel_without_its_zeros():
+    arguments, met = boundary_arguments((8, 6, 10), 6, False, jnp.bfloat16), {}
+    fused = partial(through, Runner(met.setdefault, 1), stride=2)
+    results = value_and_gradients(fused, *arguments)
+    assert {shape.line for shape in met if shape.fusion == "narrow_back"} == {10}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(block_boundary, "takes_a_quarter", lambda *_: False)
+        assert_trees_close(results, value_and_gradients(partial(fused), *arguments), 0.01)
 
 
 def test_block_boundary_values_and_gradients_through_the_kernels(place):

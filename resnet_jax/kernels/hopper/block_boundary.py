@@ -17,10 +17,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from resnet_jax.kernels import fold
+from resnet_jax.kernels.conv import subsample
 from resnet_jax.kernels.hopper import fusions, norm
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import Operands
 from resnet_jax.kernels.hopper.norm import rows_of
+from resnet_jax.kernels.hopper.tiles import takes_a_quarter
 from resnet_jax.kernels.norm import (
     Moments,
     batch_norm_reference,
@@ -106,16 +108,19 @@ def _centre(run: Runner, block: Block, batch: Moments, centres: list[Array]) -> 
     ]
 
 
-def finish(run: Runner, axis: str | None, pending: Pending, next_weights: Array | None) -> Finished:
+def finish(
+    run: Runner, axis: str | None, pending: Pending, next_weights: Array | None, stride: int = 1
+) -> Finished:
+    """`stride` is that of the next block's shortcut, which is all that reads `wide`."""
     if not pending.centred:
         again = _centre(run, pending.block, pending.batch, [s.centre for s in pending.spreads])
         pending = pending._replace(centred=tuple(done.value for done in again))
-    wide, narrow, sums = _finish(run, axis, pending, next_weights)
+    wide, narrow, sums = _finish(run, axis, stride, pending, next_weights)
     pixels = pending.block.narrow.shape[:-1]
     if narrow is None:
-        return Finished(wide.reshape(*pixels, -1), None, None)
+        return Finished(wide, None, None)
     batch = moments_from_sums(jax.lax.stop_gradient(sums), math.prod(pixels), axis)
-    return Finished(wide.reshape(*pixels, -1), narrow.reshape(*pixels, -1), batch)
+    return Finished(wide, narrow.reshape(*pixels, -1), batch)
 
 
 def _fold(
@@ -131,7 +136,7 @@ _Saved = tuple[Pending, Array | None, Array, Array]
 
 
 def _forward(
-    run: Runner, axis: str | None, pending: Pending, next_weights: Array | None
+    run: Runner, axis: str | None, stride: int, pending: Pending, next_weights: Array | None
 ) -> tuple[_Outputs, _Saved]:
     block = pending.block
     (weights, bias), _ = _fold(pending.spreads, block.layers)
@@ -144,21 +149,29 @@ def _forward(
     )
     done = run(fusions.WIDEN, operands)
     saved = (pending, next_weights, done.value, done.mask)
-    return (done.value, done.next_value, done.next_sums), saved
+    wide = subsample(done.value.reshape(*block.narrow.shape[:-1], -1), stride)
+    return (wide, done.next_value, done.next_sums), saved
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _finish(
-    run: Runner, axis: str | None, pending: Pending, next_weights: Array | None
+    run: Runner, axis: str | None, stride: int, pending: Pending, next_weights: Array | None
 ) -> _Outputs:
-    return _forward(run, axis, pending, next_weights)[0]
+    return _forward(run, axis, stride, pending, next_weights)[0]
 
 
 def _backward(
-    run: Runner, axis: str | None, saved: _Saved, grads: _Outputs
+    run: Runner, axis: str | None, stride: int, saved: _Saved, grads: _Outputs
 ) -> tuple[Pending, Array | None]:
     (pending, next_weights, wide, mask), (dwide, dnarrow, _) = saved, grads
     block, centred = pending.block, pending.centred
+    pixels = block.narrow.shape[:-1]
+    if stride == 1:
+        dwide = rows_of(dwide)
+    elif takes_a_quarter(dwide, pixels):
+        dwide = dwide.reshape(-1, *dwide.shape[2:])
+    else:
+        dwide = fusions.with_zeros_between(dwide, *pixels[1:])
     operands, dnext_weights = Operands(addend=dwide, mask=mask, left=centred[0]), None
     if next_weights is not None and dnarrow is not None:
         operands = operands._replace(factors=(dnarrow,), weights=next_weights.T)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,6 +26,8 @@ class Operands(NamedTuple):
     weights: Any = None
     """`[all the factors' depths, columns]`"""
     addend: Any = None
+    """With factors, it may be `[lines, pixels, columns]`: every second pixel of every second line
+    of the rows' images, as a strided shortcut's gradient is. The others are zero."""
     other: Any = None
     """A second matrix for the formula."""
     vectors: tuple[Any, ...] = ()
@@ -124,6 +127,8 @@ def plain_reference(fusion: Fusion, operands: Operands) -> Results:
     """The definition, short of `follow_on`. XLA runs this for a shape that no kernel takes."""
     first = (*operands.factors, operands.addend)[0]
     x, start = operands.addend, 0
+    if x is not None and x.ndim == 3:
+        x = with_zeros_between(x, 2 * len(x), 2 * x.shape[1])
     for factor in operands.factors:
         weights = operands.weights[start : (start := start + factor.shape[1])]
         term = affine(factor, weights, None)
@@ -138,6 +143,13 @@ def plain_reference(fusion: Fusion, operands: Operands) -> Results:
         tuple(term(widen(value), *rest).sum(axis=0) for term in fusion.terms),
         pack_mask(value) if fusion.makes_mask else None,
     )
+
+
+def with_zeros_between(x: Array, height: int, width: int) -> Array:
+    """The gradient of `subsample` by two, as rows."""
+    edges = [(0, 1 - side % 2, 1) for side in (height, width)]
+    edges = [*[(0, 0, 0)] * (x.ndim - 3), *edges, (0, 0, 0)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), edges).reshape(-1, x.shape[-1])
 
 
 def follow_on(

@@ -16,7 +16,7 @@ from jax import Array
 
 from resnet_jax.kernels.hopper.fusions import FUSIONS, NARROW, WORD_BITS, Operands, Results
 from resnet_jax.kernels.hopper.main_loop import MainLoop
-from resnet_jax.kernels.hopper.tiles import SWIZZLE_BYTES, Shape, Tiles
+from resnet_jax.kernels.hopper.tiles import PIECE, SWIZZLE_BYTES, Shape, Tiles
 
 # Named, because the default differs between JAX's versions. These semantics infer no layouts.
 COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
@@ -88,7 +88,7 @@ def kernel_inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
     arrays = {
         **{f"factor{index}": factor for index, factor in enumerate(operands.factors)},
         "weights": for_wgmma(operands.weights) if shape.depths else None,
-        "addend": operands.addend,
+        "addend": operands.addend.reshape(-1, shape.columns) if shape.addend else None,
         "other": operands.other,
         "vectors": jnp.stack(operands.vectors).astype(jnp.float32) if shape.vectors else None,
         "kept": operands.mask,
@@ -126,7 +126,7 @@ def _buffers(shape: Shape, tiles: Tiles) -> dict[str, Any]:
     matrices = {
         "factors": (stages, rows, step),
         "weights": (sum(shape.depths) // step if tiles.resident else stages, columns, step),
-        "addend": (sides * shape.addend, rows, columns),
+        "addend": (sides * shape.addend, PIECE if shape.line else rows, columns),
         "other": (sides * shape.other, rows, columns),
         "left": (sides, rows, shape.left_read),
         "next_weights": (shape.next_columns, columns),

@@ -84,9 +84,9 @@ class MainLoop:
 
     def _tile(self, index: Array, outer: Any, sums: Sums, next_sums: Sums) -> tuple[Sums, Sums]:
         shared, group, stages = self.shared, self.group, self.tiles.side_stages
-        matmul = self._matmul(index) if self.steps else None
         side = self._slot(index, stages) if stages else None
-        if stages:
+        matmul = self._matmul(index, side) if self.steps else None
+        if stages and not self.shape.line:
             plgpu.barrier_wait(shared["sides_ready"].at[side])
         if self.fusion.stores:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last tile has left its buffer
@@ -110,7 +110,7 @@ class MainLoop:
             self._fetch_sides(index + stages)
         return sums, self._narrow(index, next_sums) if self.shape.next_columns else next_sums
 
-    def _matmul(self, index: Array) -> Array:
+    def _matmul(self, index: Array, side: Any) -> Array:
         first, stages = index * self.steps, self.tiles.stages
 
         def accumulate(accumulator: Any) -> Array:
@@ -123,6 +123,9 @@ class MainLoop:
                 plgpu.wgmma_wait(1)  # the step before is done, so its buffer is free
                 when(step > 0, lambda: self._fetch_step(first + step - 1 + stages))
 
+            if self.shape.line:
+                plgpu.barrier_wait(self.shared["sides_ready"].at[side])
+                plgpu.wgmma(accumulator, self._spreading(index), self.shared["addend"].at[side])
             return accumulator[...]
 
         matmul = pl.run_scoped(
@@ -130,6 +133,27 @@ class MainLoop:
         )
         self._fetch_step(first + self.steps - 1 + stages)
         return matmul
+
+    def _spreading(self, index: Array) -> Array:
+        """The ones and zeros that take each fetched row of a quarter addend to its pixel."""
+        size = (self.tiles.rows, PIECE)
+        pixel = self._rows(index).start + _iota(0, size)
+        own = self._quarter_before(pixel)
+        is_its = (own == self._quarter(index).start + _iota(1, size)) & (
+            self._quarter_before(pixel + 1) > own
+        )
+        return jnp.where(is_its, 1.0, 0.0).astype(self.shape.dtype)
+
+    def _quarter_before(self, pixel: Array) -> Array:
+        """How many rows of a quarter addend belong to earlier pixels."""
+        width = self.shape.line
+        pair = _divide(pixel, 2 * width)
+        return pair * (width // 2) + _divide(jnp.minimum(pixel - pair * 2 * width, width) + 1, 2)
+
+    def _quarter(self, index: Array) -> Any:
+        """The rows of a quarter addend among which are all of a tile's."""
+        first = 8 * _divide(self._quarter_before(self._rows(index).start), 8)  # as TMA needs
+        return pl.ds(jnp.minimum(first, self.shape.rows // 4 - PIECE), PIECE)
 
     def _formula(
         self, x: Any, side: Any, rows: slice, columns: slice
@@ -139,7 +163,7 @@ class MainLoop:
         def read(name: str) -> Array:
             return self.shared[name][side, rows, columns].astype(jnp.float32)
 
-        if self.shape.addend:
+        if self.shape.addend and not self.shape.line:
             x = read("addend") if x is None else x + read("addend")
         vectors = (self.shared["vectors"].at[n, columns] for n in range(self.shape.vectors))
         rest = (
@@ -238,7 +262,7 @@ class MainLoop:
             slot, rows = self._slot(index, self.tiles.side_stages), self._rows(index)
             words = self.tiles.columns // WORD_BITS
             places = {
-                "addend": (rows, self.columns),
+                "addend": (self._quarter(index) if self.shape.line else rows, self.columns),
                 "other": (rows, self.columns),
                 "left": (rows, slice(None)),
                 "kept": (pl.ds(self.column * words, words), rows),
@@ -284,8 +308,8 @@ def _zero_sums(columns: int, terms: int) -> Sums:
     return [[zero] * terms for _ in range(columns // PIECE)]
 
 
-def _iota(axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, (PIECE, PIECE), axis, layout=plgpu.Layout.WGMMA)
+def _iota(axis: int, shape: tuple[int, int] = (PIECE, PIECE)) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
 
 def _vector(vector: Any, axis: int) -> Array:

@@ -14,7 +14,7 @@ import jax
 import msgspec
 
 from resnet_jax.errors import InputError, refuse_newer
-from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
+from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits
 from resnet_jax.storage import paths
 
 FORMAT_VERSION = 1
@@ -97,7 +97,8 @@ class TileTable:
 
     def measured(self, shape: Shape, within: float = _NEAR) -> KernelTime | None:
         same = (p for p in self.passes if p.shape.fusion == shape.fusion)  # a quick first sieve
-        alike = [p for p in same if with_rows(p.shape, shape.rows) == shape]
+        size = {"rows": shape.rows, "line": shape.line}
+        alike = [p for p in same if dataclasses.replace(p.shape, **size) == shape]
         nearest = _nearest([p.shape.rows for p in alike], shape.rows, within)
         return None if nearest is None else alike[nearest]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from resnet_jax.kernels.hopper.fusions import FUSIONS, WORD_BITS, Fusion, Operands
 
@@ -46,6 +47,8 @@ class Shape:
     left: int = 0
     """The width of `Operands.left`, if the kernel computes one."""
     next_columns: int = 0
+    line: int = 0
+    """The images' width, if the addend has only a quarter of their pixels."""
 
     @classmethod
     def of(cls, fusion: Fusion, operands: Operands) -> "Shape":
@@ -64,6 +67,7 @@ class Shape:
             operands.mask is not None,
             columns if fusion.gram else left,
             0 if operands.next_weights is None else operands.next_weights.shape[1],
+            2 * operands.addend.shape[1] if np.ndim(operands.addend) == 3 else 0,
         )
 
     def operands(self) -> Operands:
@@ -73,10 +77,14 @@ class Shape:
             return jax.ShapeDtypeStruct((rows, columns), self.dtype) if rows and columns else None
 
         words = (math.ceil(self.columns / WORD_BITS), self.rows)
+        addend = matrix(self.columns * self.addend)
+        if self.line:
+            quarter = (self.rows // self.line // 2, self.line // 2, self.columns)
+            addend = jax.ShapeDtypeStruct(quarter, self.dtype)
         return Operands(
             tuple(matrix(depth) for depth in self.depths),
             matrix(self.columns, sum(self.depths)),
-            matrix(self.columns * self.addend),
+            addend,
             matrix(self.columns * self.other),
             (jax.ShapeDtypeStruct((self.columns,), jnp.float32),) * self.vectors,
             jax.ShapeDtypeStruct(words, jnp.int32) if self.masked else None,
@@ -101,10 +109,10 @@ class Shape:
     def bytes(self) -> int:
         """The least that the kernel moves: each tall matrix once."""
         fusion = FUSIONS[self.fusion]
-        matrices = self.addend + self.other + fusion.stores
+        matrices = self.addend / (4 if self.line else 1) + self.other + fusion.stores
         width = sum(self.depths) + matrices * self.columns + self.left_read + self.next_columns
         bits = self.columns // 8 * (self.masked + fusion.makes_mask)
-        return self.rows * (width * self.itemsize + bits)
+        return int(self.rows * (width * self.itemsize + bits))
 
     @property
     def flops(self) -> int:
@@ -115,7 +123,7 @@ class Shape:
         if self.depths:
             text += f"{'+'.join(map(str, self.depths))} to "
         extras = {
-            "added": self.addend and self.depths,
+            "a quarter added" if self.line else "added": self.addend and self.depths,
             f"outer {self.left}": self.left,
             f"then {self.next_columns}": self.next_columns,
         }
@@ -138,6 +146,12 @@ class Tiles:
 
 def with_rows(shape: Shape, rows: int) -> Shape:
     return dataclasses.replace(shape, rows=rows)
+
+
+def takes_a_quarter(addend: Any, pixels: tuple[int, ...]) -> bool:
+    """Whether a kernel adds it as it is. A matmul spreads it, which in TF32 would round it."""
+    even, rows = all(side % 2 == 0 for side in pixels[1:]), math.prod(pixels)
+    return even and addend.dtype.itemsize == 2 and rows >= 4 * PIECE and rows % 32 == 0
 
 
 def fits_small_norm(rows: int, channels: int) -> bool:
@@ -166,6 +180,8 @@ def fits(shape: Shape, tiles: Tiles) -> bool:
     if refusal(shape) or any(value not in values for value, values in pairs):
         return False
     if shape.rows < tiles.rows or shape.columns % tiles.columns:
+        return False
+    if min(shape.line, tiles.rows) // 2 > PIECE - 8:  # a tile's part of a quarter addend
         return False
     whole_rows = tiles.columns == shape.columns
     # A last tile that overlaps the one before would count twice, and TF32 cannot be transposed.
