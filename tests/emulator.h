@@ -18,6 +18,8 @@ using std::min;
 
 struct int2 { int x, y; };
 struct int4 { int x, y, z, w; };
+struct uint4 { unsigned x, y, z, w; };
+struct float2 { float x, y; };
 static thread_local struct { int x, y, z; } threadIdx, blockIdx, gridDim;
 
 static int2 make_int2(int x, int y) { return {x, y}; }
@@ -28,6 +30,8 @@ static double __dmul_rn(double x, double y) { return x * y; }
 static float __fdividef(float x, float y) { return x / y; }
 static float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 static unsigned __float_as_uint(float x) { unsigned bits; memcpy(&bits, &x, 4); return bits; }
+static float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
     return ((unsigned long long)high << 32 | low) << by % 32 >> 32;
 }
@@ -41,7 +45,9 @@ constexpr int STACK = 1 << 15;
 struct Thread { ucontext_t start; void* resume[5]; bool done; char stack[STACK]; };
 static thread_local std::unique_ptr<Thread[]> threads;
 static thread_local void *scheduler[5], *kernel, ***arguments;
-static thread_local int barriers, posted[2][1024], votes[3];
+struct Barrier { int waiting, round, votes[2]; };
+static thread_local Barrier barriers[16 + 32];  // those with a number, and then each warp's
+static thread_local int thread_count, arrivals;
 
 // swapcontext would make a system call at each turn.
 __attribute__((noinline)) static void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -66,41 +72,65 @@ __attribute__((noinline)) static void start(Thread& thread) {
     if (!__builtin_setjmp(scheduler)) setcontext(&thread.start);
 }
 
-// False if some threads ended while others waited at a barrier.
+// False if the threads that are left all wait for others.
 static bool run_block(int count) {
     for (int i = 0; i < count; i++) threads[i].done = false;
-    for (barriers = votes[0] = 0;; barriers++) {
-        int done = votes[(barriers + 1) % 3] = 0;
+    for (Barrier& barrier : barriers) barrier = {};
+    for (int done = 0; done < count;) {
+        const int before = arrivals + done;
         for (threadIdx.x = count; threadIdx.x--;) {
+            if (threads[threadIdx.x].done) continue;
             leave(scheduler, threads[threadIdx.x].resume);
             done += threads[threadIdx.x].done;
         }
-        if (done) return done == count;
+        if (arrivals + done == before) return false;
     }
+    return true;
+}
+
+// Whether any of the `count` threads voted.
+static int meet(Barrier& barrier, int count, int vote = 0) {
+    const int round = barrier.round;
+    arrivals++, barrier.votes[round % 2] |= vote;
+    if (++barrier.waiting == count) barrier.waiting = barrier.votes[++barrier.round % 2] = 0;
+    while (barrier.round == round) wait();
+    return barrier.votes[round % 2];
+}
+
+// The values of all 32 lanes, which hold until the warp's next exchange but one.
+template <class T>
+static const T* exchange(T value) {
+    static thread_local T posted[2][1024];
+    Barrier& warp = barriers[16 + threadIdx.x / 32];
+    T* own = posted[warp.round % 2] + threadIdx.x / 32 * 32;
+    own[threadIdx.x % 32] = value;
+    meet(warp, 32);
+    return own;
 }
 }  // namespace emulator
 
-static void __syncthreads() { emulator::wait(); }
 static int __syncthreads_or(int vote) {
-    int& any = emulator::votes[emulator::barriers % 3];
-    any |= vote;
-    __syncthreads();
-    return any;
+    return emulator::meet(emulator::barriers[0], emulator::thread_count, vote);
 }
-// Every thread of the block must call it.
-static unsigned __shfl_sync(unsigned, unsigned value, int lane) {
-    int* posted = emulator::posted[emulator::barriers % 2];
-    posted[threadIdx.x] = value;
-    __syncthreads();
-    return posted[threadIdx.x / 32 * 32 + lane];
+static void __syncthreads() { __syncthreads_or(0); }
+template <class T>
+static T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane]; }
+template <class T>
+static T __shfl_xor_sync(unsigned mask, T value, int bits) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
 }
 static unsigned __shfl_up_sync(unsigned mask, unsigned value, int by) {
     const int lane = threadIdx.x % 32;
     return __shfl_sync(mask, value, lane < by ? lane : lane - by);
 }
 
+#ifdef HALF_TYPE
+#include "emulator_hopper.h"
+#endif
+
 extern "C" int launch(void* kernel, int x, int y, int z, int threads, void*** arguments) {
     emulator::kernel = kernel, emulator::arguments = arguments, gridDim = {x, y, z};
+    emulator::thread_count = threads;
     emulator::threads.reset(new emulator::Thread[threads]);
     for (threadIdx.x = threads; threadIdx.x--;) emulator::start(emulator::threads[threadIdx.x]);
     for (blockIdx.z = z; blockIdx.z--;)

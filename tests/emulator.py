@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from resnet_jax.gpu import nvrtc
+from resnet_jax.gpu import nvrtc, ptx
 
 _HEADER = Path(__file__).with_suffix(".h")
 
@@ -25,7 +25,7 @@ class Driver:
 
 
 def emulate(monkeypatch, folder):
-    """`nvrtc.kernels` then works on a CPU device, with its own code for the arguments."""
+    """`nvrtc.kernels`, with its own code for the arguments, and `ptx.call` then work on a CPU."""
     if jax.default_backend() != "cpu":
         pytest.skip("a GPU runs the kernel itself")
     if not shutil.which("g++"):
@@ -34,18 +34,34 @@ def emulate(monkeypatch, folder):
 
     def load(source, macros, device):
         with lock:
-            library = _build(source, macros, folder)
+            library = _build(source, macros, source.read_text().count("* __restrict__"), folder)
         return lambda name: (library, name)
 
+    def call(kernel, outputs, *inputs):
+        library = _build(kernel.source, kernel.macros, len(inputs) + len(outputs), folder)
+        like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
+        return jax.pure_callback(functools.partial(_run, library, kernel, like), like, *inputs)
+
+    monkeypatch.setattr(ptx, "call", call)
     monkeypatch.setattr(nvrtc, "_load", load)
     monkeypatch.setattr(nvrtc, "_driver", Driver)
     monkeypatch.setattr(nvrtc, "_stream", lambda context: 7)
     monkeypatch.setattr(nvrtc, "_address", lambda buffer: np.asarray(buffer).ctypes.data)
 
 
+def _run(library, kernel, outputs, *inputs):
+    """The outputs begin as ones in every bit, which is NaN, so that a gap in them shows."""
+    results = [np.full(x.size * x.dtype.itemsize, 255, np.uint8) for x in outputs]
+    arrays = [*map(np.ascontiguousarray, inputs), *results]
+    addresses = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+    parameters = (ctypes.c_void_p * len(arrays))(*map(ctypes.addressof, addresses))
+    stuck = library.launch(library[kernel.name], kernel.blocks, 1, 1, kernel.threads, parameters)
+    assert not stuck
+    return [r.view(x.dtype).reshape(x.shape) for r, x in zip(results, outputs, strict=True)]
+
+
 @functools.cache
-def _build(source, macros, folder):
-    count = source.read_text().count("* __restrict__")
+def _build(source, macros, count, folder):
     macros = (*macros, ("ARGUMENTS", ",".join(f"*p[{index}]" for index in range(count))))
     library = folder / f"{abs(hash((source, macros)))}.so"
     command = [

@@ -53,6 +53,14 @@ def kernels(source: Path, constants: Constants, device: Any) -> Callable[..., An
 
 def compile_cubin(source: Path, constants: Constants, compute_capability: str) -> bytes:
     """It needs no card."""
+    return _compile(source, constants, f"sm_{compute_capability}", "CUBIN")
+
+
+def compile_ptx(source: Path, constants: Constants, compute_capability: str) -> str:
+    return _compile(source, constants, f"compute_{compute_capability}", "PTX")[:-1].decode()
+
+
+def _compile(source: Path, constants: Constants, architecture: str, result: str) -> bytes:
     nvrtc, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
 
     def read(what: str) -> bytes:
@@ -61,7 +69,7 @@ def compile_cubin(source: Path, constants: Constants, compute_capability: str) -
         getattr(nvrtc, f"nvrtcGet{what}")(program, content)
         return content.raw
 
-    words = [f"--gpu-architecture=sm_{compute_capability.replace('.', '')}", f"-I{source.parent}"]
+    words = [f"--gpu-architecture={architecture.replace('.', '')}", f"-I{source.parent}"]
     words += [f"-D{name}={value}" for name, value in constants.items()]
     options = (ctypes.c_char_p * len(words))(*(word.encode() for word in words))
     name = source.name.encode()
@@ -70,7 +78,7 @@ def compile_cubin(source: Path, constants: Constants, compute_capability: str) -
         if nvrtc.nvrtcCompileProgram(program, len(words), options):
             reason = read("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
             raise RunError(f"NVRTC cannot compile {source.name}: {reason}")
-        return read("CUBIN")
+        return read(result)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 

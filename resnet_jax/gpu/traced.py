@@ -23,6 +23,7 @@ from resnet_jax.gpu.patches import as_loaded
 from resnet_jax.storage import paths
 
 CACHE_BYTES = 2**28
+PTX_TARGET = "__gpu$xla.gpu.ptx"
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "ml-dtypes")
@@ -35,7 +36,7 @@ T = TypeVar("T")
 
 def source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py")):
+    for path in sorted(p for kind in ("py", "cu", "cuh") for p in _PACKAGE.rglob(f"*.{kind}")):
         with contextlib.suppress(OSError):  # an editor's lock file is a link to nowhere
             digest.update(bytes(path.relative_to(_PACKAGE)) + path.read_bytes())
     return digest.hexdigest()
@@ -73,7 +74,9 @@ def value(kind: type[T], compute: Callable[[], T], *parts: Any) -> T:
 def serialised(jitted: Any, arguments: Any, platform: str) -> bytes:
     # Only this very JAX reads it, so it gets the lowering that `jit` would use, and no older one.
     jax.config.update("jax_export_ignore_forward_compatibility", True)
-    return bytes(jax.export.export(jitted, platforms=[platform])(*arguments).serialize())
+    ours = [jax.export.DisabledSafetyCheck.custom_call(PTX_TARGET)]
+    export = jax.export.export(jitted, platforms=[platform], disabled_checks=ours)
+    return bytes(export(*arguments).serialize())
 
 
 def _platform(device: Any) -> str:

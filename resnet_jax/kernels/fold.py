@@ -97,8 +97,8 @@ def fold_layer(
     """The weights and the bias that do a layer and its norm on the centred input."""
     var = jnp.maximum(_quadratic_form(spread.covariance, weights), 0)
     gain = scale * jax.lax.rsqrt(var + EPSILON)
-    moments = Moments(_vector_matmul(spread.offset + spread.centre, weights), var)
-    return weights * gain, bias - _vector_matmul(spread.offset, weights) * gain, moments
+    moments = Moments(vector_matmul(spread.offset + spread.centre, weights), var)
+    return weights * gain, bias - vector_matmul(spread.offset, weights) * gain, moments
 
 
 def estimate_mean(x: Array, axis: str | None) -> Array:
@@ -108,7 +108,12 @@ def estimate_mean(x: Array, axis: str | None) -> Array:
     return average(widen(sample).mean(axis=(0, 1)), axis).astype(x.dtype)
 
 
-def _vector_matmul(vector: Array, matrix: Array) -> Array:
+def project(covariance: Array, weights: Array) -> Array:
+    """In full float32: where input channels are correlated, the terms of a small variance cancel."""
+    return jnp.matmul(covariance, weights, precision="highest")
+
+
+def vector_matmul(vector: Array, matrix: Array) -> Array:
     # Not `@`, which would round to TF32 and cannot fuse with its neighbours.
     return (vector[:, None] * matrix).sum(axis=0)
 
@@ -118,25 +123,8 @@ def _mean_and_covariance(axis: str | None, a: Array) -> tuple[Array, Array]:
     """Of the rows of `a` `[n, c]`. The gradient is one matmul and a row vector."""
     total = channel_sum(a)
     products = jnp.einsum("ni,nj->ij", a, a, preferred_element_type=total.dtype)
-    return covariance_from_sums(total, products, len(a), axis)
-
-
-def covariance_from_sums(
-    total: Array, products: Array, rows: int, axis: str | None
-) -> tuple[Array, Array]:
-    """The mean too."""
-    mean, products = average((total / rows, products), axis)
-    return mean, products / rows - jnp.outer(mean, mean)
-
-
-def covariance_gradient(
-    mean: Array, grads: tuple[Array, Array], rows: int, axis: str | None
-) -> tuple[Array, Array]:
-    """`S` and `r` such that the gradient of `a`, through its mean and covariance, is `aS + r`."""
-    dmean, dcovariance = average(grads, axis)
-    # `_quadratic_form` gives a symmetric gradient, so `dC + dC'` is `2 dC`.
-    symmetric = dcovariance * (2 / rows)
-    return symmetric, dmean / rows - _vector_matmul(mean, symmetric)
+    mean, products = average((total / len(a), products), axis)
+    return mean, products / len(a) - jnp.outer(mean, mean)
 
 
 def _covariance_forward(
@@ -149,8 +137,10 @@ def _covariance_forward(
 def _covariance_backward(
     axis: str | None, saved: tuple[Array, Array], grads: tuple[Array, Array]
 ) -> tuple[Array]:
-    a, mean = saved
-    return (affine(a, *covariance_gradient(mean, grads, len(a), axis)),)
+    (a, mean), (dmean, dcovariance) = saved, average(grads, axis)
+    # `_quadratic_form` gives a symmetric gradient, so `dC + dC'` is `2 dC`.
+    symmetric = dcovariance * (2 / len(a))
+    return (affine(a, symmetric, dmean / len(a) - vector_matmul(mean, symmetric)),)
 
 
 _mean_and_covariance.defvjp(_covariance_forward, _covariance_backward)
@@ -163,8 +153,7 @@ def _quadratic_form(covariance: Array, weights: Array) -> Array:
 
 
 def _quadratic_forward(covariance: Array, weights: Array) -> tuple[Array, tuple[Array, Array]]:
-    # In full float32: where input channels are correlated, the terms of a small variance cancel.
-    projected = jnp.matmul(covariance, weights, precision="highest")
+    projected = project(covariance, weights)
     return (weights * projected).sum(axis=0), (weights, projected)
 
 

@@ -67,13 +67,13 @@ def normalize(x: Array, batch: Moments, scale: Array, bias: Array) -> Array:
 
 
 def batch_norm(
-    x: Array, scale: Array, bias: Array, *, relu: bool, axis: str | None = None
+    x: Array, scale: Array, bias: Array, *, relu: bool, axis: str | None = None, batch: Moments | None = None
 ) -> tuple[Array, Moments]:
-    """`batch_norm_reference`, then a ReLU if asked. The moments carry no gradient.
+    """`batch_norm_reference`, then a ReLU if asked. The moments, if known `batch`, have no gradient.
 
     Only `x` is kept for the backward pass, which is one reduction and one elementwise kernel.
     """
-    batch = moments(jax.lax.stop_gradient(x), axis)
+    batch = batch or moments(jax.lax.stop_gradient(x), axis)
     return _batch_norm(relu, axis, x, batch, scale, bias), batch
 
 

@@ -9,12 +9,12 @@ from jax import Array
 from resnet_jax.kernels import max_pool, norm
 from resnet_jax.kernels.norm import Moments
 
-_WINDOW = max_pool.Window(3, 2, (1, 1))
+WINDOW = max_pool.Window(3, 2, (1, 1))
 
 
 def norm_relu_pool_reference(x: Array, scale: Array, bias: Array) -> tuple[Array, Moments]:
     y, batch = norm.batch_norm_reference(x, scale, bias)
-    return max_pool.max_pool_reference(jax.nn.relu(y), _WINDOW), batch
+    return max_pool.max_pool_reference(jax.nn.relu(y), WINDOW), batch
 
 
 def norm_relu_pool(
@@ -37,7 +37,7 @@ def _forward(
     axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array
 ) -> tuple[Array, _Saved]:
     sign = jnp.where(scale < 0, -1, 1).astype(x.dtype)
-    winners, place = max_pool.winners(x * sign, _WINDOW)
+    winners, place = max_pool.winners(x * sign, WINDOW)
     winners *= sign
     y = jnp.maximum(norm.normalize(winners, batch, scale, bias), 0).astype(x.dtype)
     return y, (x, winners, place, batch, scale, bias)
@@ -48,7 +48,7 @@ def _backward(axis: str | None, saved: _Saved, dy: Array) -> tuple[Array, None, 
     dy = jnp.where(norm.normalize(winners, batch, scale, bias) > 0, dy, 0)
     dscale, dbias = norm.parameter_gradients(winners, dy, batch)
     shared = norm.average((dscale, dbias), axis)
-    unpooled = max_pool.to_winners(dy, place, x.shape, _WINDOW)
+    unpooled = max_pool.to_winners(dy, place, x.shape, WINDOW)
     return norm.input_gradient(x, unpooled, batch, scale, *shared), None, dscale, dbias
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from resnet_jax.kernels.norm import widen
 from resnet_jax.models.fast_layers import Layers
+from resnet_jax.models.hopper_layers import HopperLayers, is_pair
 from resnet_jax.models.pieces import Branches, Chain, Conv, count_convs
 from resnet_jax.models.remat import Remat
 
@@ -27,7 +28,11 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return self._follow(self.chain, x, 1)
+        chain: Any = self.chain
+        as_published = self.width == TRUE_WIDTH and self.epsilon is None
+        if isinstance(self.layers, HopperLayers) and as_published and is_pair(chain, x.dtype):
+            return self.layers.pair(x, *chain)
+        return self._follow(chain, x, 1)
 
     @nn.nowrap
     def _follow(self, chain: Chain, x: Array, number: int) -> Array:

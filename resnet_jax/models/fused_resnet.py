@@ -34,6 +34,8 @@ class _Block(nn.Module):
 class BasicBlock(_Block):
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        if isinstance(self.layers, HopperLayers):
+            return self.layers.basic(x, self.width, self.stride)
         y = self.layers.conv_norm_relu(x, "1", self.width, size=3, stride=self.stride)
         x, stride = self.variant.before_shortcut(x, self.stride)
         return self.layers.block_end(y, x, "2", self.width, size=3, skip_stride=stride)

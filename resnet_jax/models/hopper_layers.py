@@ -3,18 +3,24 @@
 import dataclasses
 import math
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.conv import conv, paired_conv, stem_conv, subsample
-from resnet_jax.kernels.hopper import block_boundary, norm
+from resnet_jax.kernels.conv import conv, convolve, paired_conv, stem_conv, subsample
+from resnet_jax.kernels.hopper import block_boundary, convolutions, norm
+from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
+from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
+from resnet_jax.kernels.hopper.cuda.launching import CHANNELS, is_half
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.tiles import fits_small_norm
-from resnet_jax.kernels.norm import Moments
+from resnet_jax.kernels.norm import Moments, batch_norm, relu
 from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
 from resnet_jax.models.layers import needs_projection
+from resnet_jax.models.pieces import Chain, Conv, same
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +40,12 @@ class OpenBlock:
         return OpenBlock(self.pending._replace(centred=()), self.name)
 
 
+def is_pair(chain: Chain, dtype: Any) -> bool:
+    """Whether it is VGG's first block, whose second convolution our kernel takes."""
+    unpooled = [piece._replace(pool=None) for piece in chain if isinstance(piece, Conv)]
+    return is_half(dtype) and unpooled == [chain[0]] * len(chain) == [same(CHANNELS, 3)] * 2
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HopperLayers(FastLayers):
     """For a step that is bound by memory."""
@@ -41,6 +53,14 @@ class HopperLayers(FastLayers):
     run: Runner
 
     def stem(self, x: Array, features: int) -> Array:
+        if cuda_stem.fits(x, features):
+            kernel = ConvVariables((7, 7, 3, features), name="conv").kernel
+            after = NormVariables(features, self.axis, name="norm")
+            with jax.named_scope("conv"):
+                parameters = (kernel, after.scale, after.bias)
+                y, batch = convolutions.stem_norm_relu_pool(self.run, self.axis, x, *parameters)
+            after.record(batch, (*subsample(x, 2).shape[:-1], features))
+            return y
         x = ConvVariables((7, 7, 3, features), name="conv")(x, stem_conv)
 
         def pool(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:
@@ -54,6 +74,31 @@ class HopperLayers(FastLayers):
         layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
         return self._activate(layer(x, partial(conv, stride=stride)), suffix, None)
 
+    def basic(self, x: Array, width: int, stride: int) -> Array:
+        layer = ConvVariables((3, 3, x.shape[-1], width), name="conv1")
+        with jax.named_scope("conv1"):
+            if stride == 1 and cuda_conv.fits(x, width):  # `x` has been through a ReLU
+                y, batch = convolutions.bias_relu_conv(
+                    self.run, self.axis, x, jnp.zeros(width), layer.kernel
+                )
+            else:
+                y, batch = self._convolve(x, layer.kernel, stride)
+        y, batch = self._second_conv(y, batch, 1)
+        last = NormVariables(width, self.axis, name="norm2")
+        y = last(y, partial(batch_norm, relu=False, batch=batch))
+        if needs_projection(x, width, stride):
+            x = self._conv_norm(x, "_skip", width, 1, stride, relu=False)
+        return relu(y + x)
+
+    def pair(self, x: Array, first: Conv, second: Conv) -> Array:
+        """Two convolutions with biases, for which `is_pair` holds."""
+        one = ConvVariables((*first.geometry.size, x.shape[-1], CHANNELS), True, name="conv1")
+        two = ConvVariables((3, 3, CHANNELS, CHANNELS), True, name="conv2")
+        y = one(x, partial(convolve, geometry=first.geometry))
+        with jax.named_scope("conv2"):
+            y, _ = convolutions.bias_relu_conv(self.run, None, y, one.bias, two.kernel)
+        return self._finish(y, 2, second, two, None)
+
     def bottleneck(self, x: Array | OpenBlock, width: int, stride: int, name: str) -> OpenBlock:
         channels = x.channels if isinstance(x, OpenBlock) else x.shape[-1]
         weights = ConvVariables((1, 1, channels, width), name="conv1").kernel[0, 0]
@@ -63,10 +108,7 @@ class HopperLayers(FastLayers):
             with jax.named_scope("conv1"):
                 x, y, batch = block_boundary.begin(self.run, self.axis, x, weights)
             x = subsample(x, stride)
-        y = self._activate(y, "1", batch)
-        paired = y.dtype == "float32" and (width, stride, y.shape[2] % 2) == (64, 1, 0)
-        convolve = paired_conv if paired else partial(conv, stride=stride)
-        y = ConvVariables((3, 3, width, width), name="conv2")(y, convolve)
+        y, batch = self._second_conv(y, batch, stride)
 
         inputs = {"3": width}
         if needs_projection(x, 4 * width, stride):
@@ -78,9 +120,9 @@ class HopperLayers(FastLayers):
             layers.append((kernel[0, 0], norms[-1].scale, norms[-1].bias))
         with jax.named_scope("junction"):
             block = block_boundary.Block(y, norms[0].scale, norms[0].bias, x, (*layers,))
-            pending, moments = block_boundary.prepare(self.run, self.axis, block)
-        for variables, batch in zip(norms, moments, strict=True):
-            variables.record(batch, y.shape)
+            pending, moments = block_boundary.prepare(self.run, self.axis, block, batch)
+        for variables, each in zip(norms, (batch, *moments), strict=True):
+            variables.record(each, y.shape)
         return OpenBlock(pending, name)
 
     def close(
@@ -88,6 +130,26 @@ class HopperLayers(FastLayers):
     ) -> block_boundary.Finished:
         with jax.named_scope(f"{block.name}/junction"):  # a profile counts it to that block
             return block_boundary.finish(self.run, self.axis, block.pending, next_weights, stride)
+
+    def _second_conv(self, x: Array, batch: Moments, stride: int) -> tuple[Array, Moments]:
+        """A block's first norm, whose moments are `batch`, its ReLU, and the 3x3 convolution."""
+        width = x.shape[-1]
+        kernel = ConvVariables((3, 3, width, width), name="conv2").kernel
+        if stride > 1 or not cuda_conv.fits(x, width):
+            x = self._activate(x, "1", batch)
+            with jax.named_scope("conv2"):
+                return self._convolve(x, kernel, stride)
+        first = NormVariables(width, self.axis, name="norm1")
+        first.record(batch, x.shape)
+        with jax.named_scope("conv2"):
+            parameters = (first.scale, first.bias, kernel)
+            return convolutions.norm_relu_conv(self.run, self.axis, x, batch, *parameters)
+
+    def _convolve(self, x: Array, kernel: Array, stride: int) -> tuple[Array, Moments]:
+        """In cuDNN."""
+        paired = x.dtype == "float32" and (kernel.shape[-1], stride, x.shape[2] % 2) == (64, 1, 0)
+        y = paired_conv(x, kernel) if paired else conv(x, kernel, stride)
+        return y, norm.moments(self.run, y, self.axis)
 
     def _activate(self, x: Array, suffix: str, known: Moments | None) -> Array:
         def op(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:

@@ -28,11 +28,9 @@ class HopperPlan:
     table: TileTable
     multiprocessors: int
     passes: tuple[Shape, ...]
-    """Each distinct one. None in a small step, whose norms are strips."""
-
-    @property
-    def small(self) -> bool:
-        return not self.passes
+    """Each distinct one of the fused kernel's."""
+    small: bool = False
+    """Bound by its launches. It has no passes, and its norms are strips."""
 
     @functools.cached_property
     def choices(self) -> dict[Shape, Tiles | None]:
@@ -44,7 +42,7 @@ class HopperPlan:
             return StripLayers(folds, axis)
         kernels = {shape: tiles for shape, tiles in self.choices.items() if tiles and in_parallel}
         exported = export_kernels(kernels, self.multiprocessors)
-        run = Runner(self.table.choose, self.multiprocessors, exported.get)
+        run = Runner(self.table.choose, self.multiprocessors, exported.get, cuda=True)
         return HopperLayers(folds, axis, run=run)
 
     def left_to_xla(self) -> dict[str, str]:
@@ -63,6 +61,8 @@ class HopperPlan:
         """Other tiles add in another order, so a resumed run must be able to tell them apart."""
         if self.small:
             return "small norms in one kernel"
+        if not self.passes:
+            return "the second convolution in our kernel"
         plain = [shape for shape in self.passes if shape == shape.plain]
         reasons = Counter(self.left_to_xla().values())
         tuned = sum(self.table.measured(shape) is not None for shape in plain)

@@ -7,13 +7,14 @@ from typing import Any
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
+from resnet_jax.kernels.hopper.cuda.launching import CHANNELS
 from resnet_jax.kernels.hopper.table import Work, load_table, turned_off
 from resnet_jax.kernels.hopper.tiles import Shape, fits_small_norm, refusal
 from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, Variant, layout
+from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, Variant, layout
 from resnet_jax.networks import NETWORKS, is_resnet
 
 # The fold saves about seven passes over the wide tensor and adds a dozen small kernels. On an H200
@@ -32,6 +33,7 @@ _WINDOW_BYTES = 2**24
 # much in the first stage is 0.1 s of an H200, and a few seconds of a card that is ten years old.
 _QUEUED_ELEMENTS = 250_000_000
 _QUEUED_WINDOWS = 4
+_BEGIN_WITH_A_PAIR = ("vgg16", "ssd300")
 
 
 @dataclass(frozen=True)
@@ -142,14 +144,17 @@ def _plan_hopper(
     config: Config, work: Work, batch: int, devices: int, card: HopperCard
 ) -> HopperPlan | None:
     table = load_table(card.name)
+    if config.model.name in _BEGIN_WITH_A_PAIR:
+        wanted = config.model.kernels == "hopper" or not (turned_off() or work.small)
+        return HopperPlan(table, card.multiprocessors, ()) if wanted else None
     if config.model.kernels == "auto":
         verdict = table.verdict(work)
         can_gain = _kernels_can_gain(config, work, batch, devices)
-        is_bottleneck = ARCHITECTURES[config.model.name][0] is Bottleneck
-        if turned_off() or not (can_gain and (verdict.kernels_win if verdict else is_bottleneck)):
+        by_default = not (work.small and layout(config.model.name)[0] is BasicBlock)
+        if turned_off() or not (can_gain and (verdict.kernels_win if verdict else by_default)):
             return None
     passes = () if work.small else list_passes(config, batch)
-    return HopperPlan(table, card.multiprocessors, passes)
+    return HopperPlan(table, card.multiprocessors, passes, work.small)
 
 
 def _kernels_can_gain(config: Config, work: Work, batch: int, devices: int) -> bool:
@@ -172,8 +177,11 @@ def work_of(config: Config, platform: str, devices: int) -> Work:
 def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:
     if not card:
         return "needs an NVIDIA card of compute capability 9.0, such as an H100 or an H200"
+    if config.model.name in _BEGIN_WITH_A_PAIR:
+        suits = config.precision in ("bf16", "fp16") and config.model.width == CHANNELS
+        return None if suits else f"takes {config.model.name} only at full width, in bf16 or fp16"
     if config.model.name not in ARCHITECTURES:
-        return f"is for the plain ResNets, and not for {config.model.name}"
+        return f"is for the plain ResNets, vgg16 and ssd300, and not for {config.model.name}"
     if config.precision == "fp32":
         return "runs on the tensor cores, which round precision=fp32 to TF32"
     return None

@@ -15,7 +15,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.hopper.kernel import COMPILER_PARAMS, TF32_MANTISSA_BITS, matrix_buffer
+from resnet_jax.kernels.hopper.fusions import TF32_MANTISSA_BITS
+from resnet_jax.kernels.hopper.kernel import COMPILER_PARAMS, matrix_buffer
 from resnet_jax.kernels.hopper.main_loop import load, spread, when
 from resnet_jax.kernels.hopper.tiles import FEW_INPUTS, PIECE
 

@@ -12,7 +12,7 @@ import pytest
 
 from resnet_jax.gpu.devices import hopper_card
 from resnet_jax.gpu.mosaic import distinct_kernels
-from resnet_jax.kernels.hopper import block_boundary, check, fusions, small_norm
+from resnet_jax.kernels.hopper import block_boundary, check, fusions, norm, small_norm
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.kernel import launch
 from resnet_jax.kernels.hopper.main_loop import MainLoop
@@ -198,9 +198,8 @@ def boundary_arguments(pixels, width, projected, dtype=np.float64):
 
 
 def through(run, block, next_weights, stride=1):
-    wide, narrow, _ = block_boundary.finish(
-        run, None, block_boundary.prepare(run, None, block)[0], next_weights, stride
-    )
+    pending, _ = block_boundary.prepare(run, None, block, norm.moments(run, block.narrow, None))
+    wide, narrow, _ = block_boundary.finish(run, None, pending, next_weights, stride)
     return jnp.concatenate([wide.ravel(), narrow.ravel()]), None
 
 

@@ -19,6 +19,7 @@ from jax import Array
 from resnet_jax.kernels import fold
 from resnet_jax.kernels.conv import subsample
 from resnet_jax.kernels.hopper import fusions, norm
+from resnet_jax.kernels.hopper.cuda import fold as folding
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import Operands
 from resnet_jax.kernels.hopper.norm import rows_of
@@ -27,7 +28,7 @@ from resnet_jax.kernels.norm import (
     Moments,
     batch_norm_reference,
     moments_from_sums,
-    normalize,
+    average,
     widen,
 )
 
@@ -52,9 +53,10 @@ class Pending(NamedTuple):
 
     block: Block
     batch: Moments
+    centres: tuple[Array, ...]
     centred: tuple[Array, ...]
     """The layers' inputs. If they are left out, `finish` computes them again."""
-    spreads: tuple[fold.Spread, ...]
+    folds: tuple[tuple[folding.Layer, folding.Folded], ...]
 
 
 class Finished(NamedTuple):
@@ -74,26 +76,30 @@ def boundary_reference(block: Block, next_weights: Array) -> tuple[Array, Array]
     return wide, wide @ next_weights.astype(wide.dtype)
 
 
-def prepare(run: Runner, axis: str | None, block: Block) -> tuple[Pending, list[Moments]]:
-    """Also gives the moments of the 3x3 convolution's norm, and of each layer's."""
-    narrow, scale, bias, shortcut, layers = jax.lax.stop_gradient(block)
-    batch = norm.moments(run, narrow, axis)
-    activated = jnp.maximum(normalize(narrow, batch, scale, bias), 0)  # few rows are read
+def prepare(
+    run: Runner, axis: str | None, block: Block, batch: Moments
+) -> tuple[Pending, list[Moments]]:
+    """`batch` is of `block.narrow`. It also gives the moments of each layer's norm."""
+    narrow, _, bias, shortcut, layers = jax.lax.stop_gradient(block)
+    # The ReLU of a norm's bias is within one of its scale of the mean, and costs no kernel.
+    estimates = (jnp.maximum(bias, 0), fold.estimate_mean(widen(shortcut), axis))
     # Rounded, so that the ReLU's zeros are exact when they are centred.
-    centres = [
-        widen(fold.estimate_mean(x, axis).astype(narrow.dtype))
-        for x in (activated, widen(shortcut))[: len(layers)]
-    ]
-    centred, spreads = [], []
-    for centre, done in zip(centres, _centre(run, block, batch, centres), strict=True):
-        moments = fold.covariance_from_sums(done.sums[0], done.outer, len(done.value), axis)
-        centred.append(done.value)
-        spreads.append(fold.Spread(centre, *moments))
-    pending = Pending(block, batch, tuple(centred), tuple(spreads))
-    return pending, [batch, *_fold(pending.spreads, layers)[1]]
+    centres = tuple(widen(x.astype(narrow.dtype)) for x in estimates[: len(layers)])
+    results, folds = _centre(run, block, batch, centres), []
+    for (weights, *affine), centre, done in zip(layers, centres, results, strict=True):
+        total, products = average((done.sums[0], done.outer), axis)
+        layer = folding.Layer(weights, fold.project(products, weights), total)
+        forward = folding.forward if _in_cuda(run, layer) else folding.forward_reference
+        folds.append((layer, forward(len(done.value), narrow.dtype, layer, centre, *affine)))
+    pending = Pending(block, batch, centres, tuple(done.value for done in results), tuple(folds))
+    return pending, [Moments(folded.mean, folded.var) for _, folded in folds]
 
 
-def _centre(run: Runner, block: Block, batch: Moments, centres: list[Array]) -> list[Any]:
+def _in_cuda(run: Runner, layer: folding.Layer) -> bool:
+    return run.cuda and folding.fits(layer.weights)
+
+
+def _centre(run: Runner, block: Block, batch: Moments, centres: tuple[Array, ...]) -> list[Any]:
     """The fused kernel that makes each layer's input."""
     (narrow, scale, bias, shortcut, _), batch, centres = jax.lax.stop_gradient(
         (block, batch, centres)
@@ -113,7 +119,7 @@ def finish(
 ) -> Finished:
     """`stride` is that of the next block's shortcut, which is all that reads `wide`."""
     if not pending.centred:
-        again = _centre(run, pending.block, pending.batch, [s.centre for s in pending.spreads])
+        again = _centre(run, pending.block, pending.batch, pending.centres)
         pending = pending._replace(centred=tuple(done.value for done in again))
     wide, narrow, sums = _finish(run, axis, stride, pending, next_weights)
     pixels = pending.block.narrow.shape[:-1]
@@ -121,14 +127,6 @@ def finish(
         return Finished(wide, None, None)
     batch = moments_from_sums(jax.lax.stop_gradient(sums), math.prod(pixels), axis)
     return Finished(wide, narrow.reshape(*pixels, -1), batch)
-
-
-def _fold(
-    spreads: tuple[fold.Spread, ...], layers: tuple[Layer, ...]
-) -> tuple[tuple[tuple[Array, ...], Array], tuple[Moments, ...]]:
-    folded = (fold.fold_layer(s, *layer) for s, layer in zip(spreads, layers, strict=True))
-    weights, biases, moments = zip(*folded, strict=True)
-    return (weights, sum(biases[1:], biases[0])), moments
 
 
 _Outputs = tuple[Array, Array | None, tuple[Array, ...]]
@@ -139,12 +137,12 @@ def _forward(
     run: Runner, axis: str | None, stride: int, pending: Pending, next_weights: Array | None
 ) -> tuple[_Outputs, _Saved]:
     block = pending.block
-    (weights, bias), _ = _fold(pending.spreads, block.layers)
+    first, *others = folded = [folded for _, folded in pending.folds]
     operands = Operands(
         pending.centred,
-        jnp.concatenate(weights),
+        jnp.concatenate([each.weights for each in folded], axis=1).T,
         addend=None if len(block.layers) > 1 else rows_of(block.shortcut),
-        vectors=(bias,),
+        vectors=(sum((each.bias for each in others), first.bias),),
         next_weights=next_weights,
     )
     done = run(fusions.WIDEN, operands)
@@ -178,23 +176,13 @@ def _backward(
         dnext_weights = fusions.transposed_matmul(wide, dnarrow)
     back = run(fusions.NARROW_BACK, operands)
 
-    (weights, _), pull = jax.vjp(lambda *a: _fold(*a)[0], pending.spreads, block.layers)
     apart = jax.lax.optimization_barrier(back.value)  # or XLA copies both inputs into one matrix
-    dweights = (back.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
-    dspreads, dlayers = pull((dweights, back.sums[0]))
+    outers = (back.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
+    each = zip(pending.folds, centred, outers, strict=True)
+    dlayers, (operands, *skip) = zip(*(_unfold(run, axis, back, *f, *rest) for f, *rest in each), strict=True)
 
-    def input_gradient(layer: int) -> Operands:
-        """Directly, and through the input's own mean and covariance, in one matmul."""
-        mean, through = pending.spreads[layer].offset, dspreads[layer][1:]
-        square, row = fold.covariance_gradient(mean, through, len(wide), axis)
-        both = jnp.concatenate([weights[layer].T, square])
-        return Operands((back.value, centred[layer]), both, vectors=(row,))
-
-    dshortcut = back.value
-    if len(block.layers) > 1:
-        dshortcut = run(fusions.SHORTCUT_BACK, input_gradient(1)).value
+    dshortcut = run(fusions.SHORTCUT_BACK, *skip).value if skip else back.value
     x, constants = rows_of(block.narrow), norm.constants(pending.batch, block.scale, block.bias)
-    operands = input_gradient(0)
     gated = run(
         fusions.WIDEN_BACK, operands._replace(other=x, vectors=constants + operands.vectors)
     )
@@ -202,10 +190,30 @@ def _backward(
     dx, dscale, dbias = norm.gradients(run, axis, operands, gated.sums, pending.batch)
     dx, dshortcut = dx.reshape(block.narrow.shape), dshortcut.reshape(block.shortcut.shape)
     dblock = Block(dx, dscale, dbias, dshortcut, dlayers)
-    return Pending(dblock, None, None, None), dnext_weights  # type: ignore[arg-type]
+    return Pending(dblock, None, None, None, None), dnext_weights  # type: ignore[arg-type]
 
 
 _finish.defvjp(_forward, _backward)
+
+
+def _unfold(
+    run: Runner,
+    axis: str | None,
+    back: fusions.Results,
+    layer: folding.Layer,
+    folded: folding.Folded,
+    centred: Array,
+    outer: Array,
+) -> tuple[Layer, Operands]:
+    """A layer's gradient, and the one matmul that gives its input's by all paths."""
+    kernels = (folding.backward, folding.input_backward)
+    references = (folding.backward_reference, folding.input_backward_reference)
+    of_weights, of_input = kernels if _in_cuda(run, layer) else references
+    rows, (dbias,) = len(centred), back.sums
+    dweights, dscale, pulled = of_weights(rows, layer, folded, outer, dbias)
+    shared = average((fusions.transposed_matmul(pulled, folded.weights), dbias), axis)
+    both, row = of_input(rows, layer, folded, *shared)
+    return (dweights, dscale, dbias), Operands((back.value, centred), both.T, vectors=(row,))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from resnet_jax.kernels.hopper.fusions import Fusion, Operands, Results, follow_on, plain_reference
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Runner:
     multiprocessors: int
     exported: Callable[[Shape], bytes | None] = lambda shape: None
     """The kernels that are traced already."""
+    cuda: bool = False
+    """Whether the CUDA C kernels run, or their references."""
 
     def __call__(self, fusion: Fusion, operands: Operands) -> Results:
         shape = Shape.of(fusion, operands)
@@ -26,6 +32,10 @@ class Runner:
         else:
             results = plain_reference(fusion, operands)
         return follow_on(fusion, operands, results, self)
+
+    def either(self, kernel: Callable[..., T], reference: Callable[..., T]) -> Callable[..., T]:
+        """For a CUDA C kernel that shares its work among the multiprocessors."""
+        return partial(kernel, self.multiprocessors) if self.cuda else reference
 
     def _launch(self, shape: Shape, tiles: Tiles, operands: Operands) -> Results:
         from resnet_jax.kernels.hopper.kernel import launch

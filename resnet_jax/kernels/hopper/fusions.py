@@ -16,6 +16,7 @@ from resnet_jax.kernels.conv import affine
 from resnet_jax.kernels.norm import widen
 
 WORD_BITS = 32
+TF32_MANTISSA_BITS = 10
 
 
 class Operands(NamedTuple):
@@ -169,6 +170,14 @@ def transposed_matmul(left: Array, right: Array) -> Array:
     """`left.T @ right`. cuBLAS does this at the speed of memory."""
     wide = jnp.promote_types(left.dtype, jnp.float32)
     return jnp.einsum("ni,no->io", left, right, preferred_element_type=wide)
+
+
+def for_wgmma(weights: Array, dtype: Any) -> Array:
+    """The summed axis innermost, as TF32 needs. Rounded, since `wgmma` would truncate."""
+    weights = weights.T.astype(dtype)
+    if weights.dtype == jnp.float32:
+        return jax.lax.reduce_precision(weights, 8, TF32_MANTISSA_BITS)
+    return weights
 
 
 def pack_mask(value: Array) -> Array:

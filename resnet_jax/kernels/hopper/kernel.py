@@ -14,14 +14,12 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.hopper.fusions import FUSIONS, NARROW, WORD_BITS, Operands, Results
+from resnet_jax.kernels.hopper.fusions import FUSIONS, NARROW, WORD_BITS, Operands, Results, for_wgmma
 from resnet_jax.kernels.hopper.main_loop import MainLoop
 from resnet_jax.kernels.hopper.tiles import PIECE, SWIZZLE_BYTES, Shape, Tiles
 
 # Named, because the default differs between JAX's versions. These semantics infer no layouts.
 COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
-
-TF32_MANTISSA_BITS = 10
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 4))  # equal layers are lowered once
@@ -78,22 +76,18 @@ def mosaic_call(
 
 
 def kernel_inputs(shape: Shape, operands: Operands) -> dict[str, Array]:
-    def for_wgmma(weights: Array) -> Array:
-        """The summed axis innermost, as TF32 needs. Rounded, since `wgmma` would truncate."""
-        weights = weights.T.astype(shape.dtype)
-        if shape.itemsize == 4:
-            return jax.lax.reduce_precision(weights, 8, TF32_MANTISSA_BITS)
-        return weights
+    def laid_out(weights: Array) -> Array:
+        return for_wgmma(weights, shape.dtype)
 
     arrays = {
         **{f"factor{index}": factor for index, factor in enumerate(operands.factors)},
-        "weights": for_wgmma(operands.weights) if shape.depths else None,
+        "weights": laid_out(operands.weights) if shape.depths else None,
         "addend": operands.addend.reshape(-1, shape.columns) if shape.addend else None,
         "other": operands.other,
         "vectors": jnp.stack(operands.vectors).astype(jnp.float32) if shape.vectors else None,
         "kept": operands.mask,
         "left": operands.left if shape.left_read else None,
-        "next_weights": for_wgmma(operands.next_weights) if shape.next_columns else None,
+        "next_weights": laid_out(operands.next_weights) if shape.next_columns else None,
     }
     return {name: array for name, array in arrays.items() if array is not None}
 

@@ -57,8 +57,15 @@ def gradients(
     run: Runner, axis: str | None, operands: Operands, sums: tuple[Array, ...], batch: Moments
 ) -> tuple[Array, Array, Array]:
     """Of the input, the scale and the bias, from the operands and the sums of `NORM_SUMS`."""
-    inverse_std, rows = jax.lax.rsqrt(batch.var + EPSILON), len(operands.addend)
+    through, dscale, dbias = slopes(axis, sums, batch, len(operands.addend))
+    operands = operands._replace(vectors=(*operands.vectors, *through))
+    return run(NORM_BACK, operands).value, dscale, dbias
+
+
+def slopes(
+    axis: str | None, sums: tuple[Array, ...], batch: Moments, rows: int
+) -> tuple[tuple[Array, Array], Array, Array]:
+    """The last two vectors of `NORM_BACK`, and the gradients of the scale and the bias."""
+    inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
     dscale, dbias = sums[0] * inverse_std, sums[1]
-    slope, offset = average((dscale * inverse_std / rows, dbias / rows), axis)
-    vectors = (*operands.vectors, slope, offset)
-    return run(NORM_BACK, operands._replace(vectors=vectors)).value, dscale, dbias
+    return average((dscale * inverse_std / rows, dbias / rows), axis), dscale, dbias

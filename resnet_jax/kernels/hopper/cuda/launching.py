@@ -1,0 +1,46 @@
+"""What the launches of the CUDA C kernels share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+CHANNELS = 64
+"""Of the convolutions: the rows of one `wgmma`."""
+CHUNK_BYTES = 16
+WARPGROUP = 128
+SHARED_BYTES = 228 * 1024
+"""Of a multiprocessor. The driver keeps 1 KiB of that for each block."""
+
+_HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def is_half(dtype: Any) -> bool:
+    return jnp.dtype(dtype).name in _HALF_TYPES
+
+
+def half_type(dtype: Any) -> dict[str, str]:
+    """A kernel that computes in float32 does not use it."""
+    return {"HALF_TYPE": _HALF_TYPES.get(jnp.dtype(dtype).name, "bf16")}
+
+
+def product_macros(columns: int, dtype: Any) -> dict[str, int | str]:
+    """For `product` of `device.cuh`: inline assembly must spell out each of its registers."""
+    count = columns // 2
+    return {
+        **half_type(dtype),
+        "PRODUCT_N": columns,
+        "PRODUCT_PLACES": f'"{",".join(f"%{index}" for index in range(count))}"',
+        "PRODUCT_OPERANDS": ",".join(f'"+f"(d[{index}])' for index in range(count)),
+        **{f"PRODUCT_AFTER_{index}": f'"%{count + index}"' for index in range(4)},
+    }
+
+
+def for_tensor_cores(weights: Array, dtype: Any) -> Array:
+    """`[..., 64]` as core matrices, in the order that gives a thread two neighbouring channels."""
+    return weights.astype(dtype).reshape(-1, 8, 4, 8, 2).transpose(0, 2, 4, 3, 1).ravel()
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -1,0 +1,132 @@
+"""The CUDA C kernels of the Hopper path against their references: emulated, and on a card."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from resnet_jax.gpu import ptx
+from resnet_jax.gpu.devices import hopper_card
+from resnet_jax.kernels.conv import conv_reference
+from resnet_jax.kernels.hopper import convolutions
+from resnet_jax.kernels.hopper.cuda import conv, fold, stem
+from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.norm import batch_norm_reference, moments
+from resnet_jax.kernels.pool import norm_relu_pool_reference
+from tests.compare import assert_same_function
+
+BF16, FP16 = jnp.bfloat16, jnp.float16
+REFERENCES = Runner(lambda shape: None, 1)
+
+
+@pytest.fixture
+def on_card(cuda_device):
+    if cuda_device.platform == "gpu" and not hopper_card(cuda_device):
+        pytest.skip("needs a Hopper card")
+    return cuda_device.platform == "gpu"
+
+
+def draw(seed, dtype, *shapes):
+    """Eighths, so that no rounding tips a ReLU."""
+    rng = np.random.default_rng(seed)
+    return [(rng.integers(-16, 17, shape) / 8).astype(dtype) for shape in shapes]
+
+
+def assert_same(kernel, reference, *arguments, tolerance=0.01):
+    """In every element, as a share of its array's largest."""
+    ours = jax.jit(kernel)(*arguments)
+    with jax.default_matmul_precision("highest"):
+        wanted = jax.jit(reference)(*arguments)
+    for got, right in zip(*map(jax.tree.leaves, (ours, wanted)), strict=True):
+        got, right = np.float32(got), np.float32(right)
+        np.testing.assert_allclose(got, right, 0, tolerance * np.abs(right).max())
+    return wanted
+
+
+def check_conv(shape, dtype, multiprocessors):
+    x, dy = draw(0, dtype, shape, shape)
+    *norm, kernel = draw(1, np.float32, 64, 64, 64, (3, 3, 64, 64))
+    assert_same(partial(conv.forward, multiprocessors), conv.forward_reference, x, norm, kernel)
+    backward = partial(conv.backward, multiprocessors)
+    assert_same(backward, conv.backward_reference, dy, x, norm, kernel)
+
+
+def check_stem(shape, dtype, multiprocessors):
+    rng = np.random.default_rng(0)
+    images, kernel = rng.normal(size=shape).astype(dtype), rng.normal(size=(7, 7, 3, 64)) / 12
+    winners, places, sums = jax.jit(partial(stem.forward, multiprocessors))(images, kernel)
+    with jax.default_matmul_precision("highest"):
+        wanted = jax.jit(stem.forward_reference)(images, kernel)
+    np.testing.assert_allclose(np.float32(winners), np.float32(wanted[0]), 0.01, 1e-4)
+    assert np.mean(places != wanted[1]) < 1e-4
+    np.testing.assert_allclose(sums, wanted[2], 0, 1e-4 * wanted[2][1].max())
+    (dy,), vectors = draw(1, dtype, winners.shape), draw(2, np.float32, *[64] * 5)
+    vectors[3:] = [vector / 8 for vector in vectors[3:]]
+    arguments = (images, kernel, dy, places, vectors)
+    assert_same(partial(stem.backward, multiprocessors), stem.backward_reference, *arguments)
+
+
+def test_the_convolution_with_tiles_that_stick_out(on_card):
+    check_conv((2, 31, 11, 64), BF16, 2)
+
+
+def test_the_stem_with_strips_and_rows_that_stick_out(on_card):
+    check_stem((2, 44, 36, 3), FP16, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("side", [8, 100, 224, 256])
+def test_the_convolutions_at_many_sizes(dtype, side):
+    card = hopper_card(jax.devices()[0]) or pytest.skip("needs a Hopper card")
+    check_conv((40, side // 4, side // 4, 64), dtype, card.multiprocessors)
+    check_stem((40, side, side, 3), dtype, card.multiprocessors)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_the_folds_kernels(on_card, dtype):
+    rng, rows = np.random.default_rng(0), 200
+    a, dy = 0.5 + rng.normal(size=(rows, 64)), 0.1 + rng.normal(size=(rows, 24))
+    weights, centre, affine = (rng.normal(size=shape) for shape in ((64, 24), 64, (2, 24)))
+    layer = fold.Layer(weights, a.T @ a @ weights, a.sum(axis=0))
+
+    def compare(kernel, reference, *arguments):
+        return assert_same(partial(kernel, rows), partial(reference, rows), layer, *arguments)
+
+    forward = (partial(f, rows, dtype) for f in (fold.forward, fold.forward_reference))
+    folded = assert_same(*forward, layer, centre, *affine)
+    compare(fold.backward, fold.backward_reference, folded, a.T @ dy, dy.sum(axis=0))
+    square = rng.normal(size=(64, 64)) / 8
+    compare(fold.input_backward, fold.input_backward_reference, folded, square, dy.sum(axis=0))
+
+
+def test_the_stems_algebra_is_exact():
+    rng = np.random.default_rng(0)
+    images, kernel = rng.normal(size=(2, 12, 16, 3)), rng.normal(size=(7, 7, 3, 5))
+
+    def plainly(kernel, scale, bias):
+        return norm_relu_pool_reference(conv_reference(images, kernel, 2), scale, bias)
+
+    fused = partial(convolutions.stem_norm_relu_pool, REFERENCES, None, images)
+    assert_same_function(fused, plainly, kernel, np.linspace(-1, 2, 5), rng.normal(size=5))
+
+
+@pytest.mark.parametrize("normed", [True, False])
+def test_the_convolutions_algebra_is_exact(normed):
+    rng = np.random.default_rng(0)
+    arguments = [rng.normal(size=shape) for shape in ((2, 5, 6, 4), 4, 4, (3, 3, 4, 4))]
+
+    def fused(x, scale, bias, kernel):
+        if not normed:
+            return convolutions.bias_relu_conv(REFERENCES, None, x, bias, kernel)
+        batch = moments(jax.lax.stop_gradient(x))
+        return convolutions.norm_relu_conv(REFERENCES, None, x, batch, scale, bias, kernel)
+
+    def plainly(x, scale, bias, kernel):
+        x = batch_norm_reference(x, scale, bias)[0] if normed else x + bias
+        y = conv_reference(jax.nn.relu(x), kernel)
+        return y, batch_norm_reference(y, scale, bias)[1]
+
+    assert_same_function(fused, plainly, *arguments)
