@@ -1,12 +1,18 @@
 // What our CUDA C kernels use of CUDA, for g++. A block's threads are coroutines, which take turns
 // from one barrier to the next. The last goes first: nothing may rely on their order.
+#include <pthread.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <thread>
 #include <vector>
+
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
 
 using std::max;
 using std::min;
@@ -48,6 +54,7 @@ static thread_local void *scheduler[5], *kernel, ***arguments;
 struct Barrier { int waiting, round, votes[2]; };
 static thread_local Barrier barriers[16 + 32];  // those with a number, and then each warp's
 static thread_local int thread_count, arrivals;
+static pthread_barrier_t cluster;
 
 // swapcontext would make a system call at each turn.
 __attribute__((noinline)) static void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -128,14 +135,24 @@ static unsigned __shfl_up_sync(unsigned mask, unsigned value, int by) {
 #include "emulator_hopper.h"
 #endif
 
-extern "C" int launch(void* kernel, int x, int y, int z, int threads, void*** arguments) {
+static bool run_blocks(int rank, void* kernel, int x, int y, int z, int threads, void*** arguments) {
     emulator::kernel = kernel, emulator::arguments = arguments, gridDim = {x, y, z};
     emulator::thread_count = threads;
     emulator::threads.reset(new emulator::Thread[threads]);
     for (threadIdx.x = threads; threadIdx.x--;) emulator::start(emulator::threads[threadIdx.x]);
     for (blockIdx.z = z; blockIdx.z--;)
         for (blockIdx.y = y; blockIdx.y--;)
-            for (blockIdx.x = x; blockIdx.x--;)
-                if (!emulator::run_block(threads)) return 1;
-    return 0;
+            for (blockIdx.x = x - 1 - rank; blockIdx.x >= 0; blockIdx.x -= CLUSTER)
+                if (!emulator::run_block(threads)) return false;
+    return true;
+}
+
+extern "C" int launch(void* kernel, int x, int y, int z, int threads, void*** arguments) {
+    if (CLUSTER > 1) pthread_barrier_init(&emulator::cluster, nullptr, CLUSTER);
+    std::vector<std::thread> others;
+    for (int rank = 1; rank < CLUSTER; rank++)
+        others.emplace_back(run_blocks, rank, kernel, x, y, z, threads, arguments);
+    const bool ended = run_blocks(0, kernel, x, y, z, threads, arguments);
+    for (std::thread& other : others) other.join();
+    return !ended;
 }

@@ -41,6 +41,21 @@ static float element(unsigned long long descriptor, bool transposed, int i, int 
 }
 }  // namespace emulator
 
+// The blocks of a cluster each have a thread of the system.
+namespace emulator {
+static char* memories[CLUSTER];
+}
+#define CLUSTER_OF(blocks)
+static void arrive_in_cluster() { emulator::memories[blockIdx.x % CLUSTER] = shared; }
+static void await_cluster() {
+    __syncthreads();
+    if (!threadIdx.x) pthread_barrier_wait(&emulator::cluster);
+    __syncthreads();
+}
+static void store_in_block(int rank, float* to, float value) {
+    *(float*)(emulator::memories[rank] + shared_address(to)) = value;
+}
+
 static unsigned pack(float low, float high) { return emulator::narrow(low) | emulator::narrow(high) << 16; }
 static unsigned pack_relu(float low, float high) { return pack(low < 0 ? 0 : low, high < 0 ? 0 : high); }
 static float unpack(unsigned word, int half) { return emulator::wide(word >> 16 * half); }

@@ -7,6 +7,7 @@ of a small step on an H200), and are kept in the layouts that those libraries re
 """
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,14 @@ class Flat(NamedTuple):
     vectors: Any
     """None for an empty tree."""
     kernels: tuple[Array, ...]
+
+
+Split = Callable[[Array, Sequence[tuple[int, int]]], list[Array]]
+"""From a buffer to the vectors that have these starts and sizes."""
+
+
+def _slices(buffer: Array, spans: Sequence[tuple[int, int]]) -> list[Array]:
+    return [buffer[start : start + size] for start, size in spans]
 
 
 class Packing:
@@ -51,15 +60,15 @@ class Packing:
             tuple(self._to_library_layout(leaf) for leaf in leaves if leaf.ndim > 1),
         )
 
-    def unpack(self, flat: Flat) -> Any:
-        kernels, start, leaves = iter(flat.kernels), 0, []
-        for shape in self._shapes:
-            if len(shape) == 1:
-                leaves.append(flat.vectors[start : start + shape[0]])
-                start += shape[0] + -shape[0] % _ALIGNMENT
-            else:
-                leaves.append(self._from_library_layout(next(kernels), shape))
-        return self._structure.unflatten(leaves)
+    def unpack(self, flat: Flat, split: Split | None = None) -> Any:
+        sizes = [shape[0] for shape in self._shapes if len(shape) == 1]
+        starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        vectors = iter((split or _slices)(flat.vectors, list(zip(starts, sizes, strict=False))))
+        kernels = iter(flat.kernels)
+        return self._structure.unflatten(
+            next(vectors) if len(shape) == 1 else self._from_library_layout(next(kernels), shape)
+            for shape in self._shapes
+        )
 
     def _to_library_layout(self, kernel: Array) -> Array:
         """A 1x1 convolution as a matrix, and a larger one as `[out, height, width, in]`."""

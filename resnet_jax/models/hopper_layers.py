@@ -12,10 +12,10 @@ from jax import Array
 from resnet_jax.kernels.conv import conv, convolve, paired_conv, stem_conv, subsample
 from resnet_jax.kernels.hopper import block_boundary, convolutions, norm
 from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
+from resnet_jax.kernels.hopper.cuda import small_norm
 from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
 from resnet_jax.kernels.hopper.cuda.launching import CHANNELS, is_half
 from resnet_jax.kernels.hopper.dispatch import Runner
-from resnet_jax.kernels.hopper.tiles import fits_small_norm
 from resnet_jax.kernels.norm import Moments, batch_norm, relu
 from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
@@ -181,7 +181,7 @@ class StripLayers(FastLayers):
 
     def _fits(self, x: Array, stride: int, features: int) -> bool:
         rows = len(x) * math.prod(math.ceil(side / stride) for side in x.shape[1:3])
-        return self.axis is None and fits_small_norm(rows, features)
+        return self.axis is None and small_norm.fits(rows, features)
 
     def _strips(
         self,
@@ -194,10 +194,10 @@ class StripLayers(FastLayers):
         *,
         relu: bool,
     ) -> Array:
-        from resnet_jax.kernels.hopper.small_norm import small_batch_norm
-
         layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
-        return NormVariables(features, None, name=f"norm{suffix}")(
-            layer(x, partial(conv, stride=stride)),
-            lambda y, scale, bias, axis: small_batch_norm(y, scale, bias, shortcut, relu=relu),
-        )
+        y = layer(x, partial(conv, stride=stride))
+        held = NormVariables(features, None, name=f"norm{suffix}")
+        with jax.named_scope(f"norm{suffix}"):
+            y, batch = small_norm.small_batch_norm(y, held.scale, held.bias, shortcut, relu=relu)
+        held.mean.value, held.var.value = batch
+        return y

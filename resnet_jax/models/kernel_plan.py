@@ -7,9 +7,10 @@ from typing import Any
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
+from resnet_jax.kernels.hopper.cuda import small_norm
 from resnet_jax.kernels.hopper.cuda.launching import CHANNELS
 from resnet_jax.kernels.hopper.table import Work, load_table, turned_off
-from resnet_jax.kernels.hopper.tiles import Shape, fits_small_norm, refusal
+from resnet_jax.kernels.hopper.tiles import Shape, refusal
 from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
@@ -161,7 +162,7 @@ def _kernels_can_gain(config: Config, work: Work, batch: int, devices: int) -> b
     """Whether they take the stage that gains most: a large step's first, a small one's last."""
     first, *_, last = _stage_shapes(config, batch)
     if work.small:  # such a kernel holds all the rows of its norm, so they are one device's
-        return fits_small_norm(*last) and not (config.model.sync_norm and devices > 1)
+        return small_norm.fits(*last) and not (config.model.sync_norm and devices > 1)
     return not refusal(Shape("moments", "bfloat16", *first))
 
 

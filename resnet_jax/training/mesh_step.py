@@ -20,6 +20,7 @@ from resnet_jax.gpu.devices import (
     put_whole,
 )
 from resnet_jax.gpu.graphs import overwrite
+from resnet_jax.kernels.hopper.cuda.split import split
 from resnet_jax.models.hopper_check import kernels_are_sound
 from resnet_jax.models.kernel_plan import plan_kernels
 from resnet_jax.models.layers import ReferenceLayers
@@ -190,7 +191,8 @@ class MeshStep:
             model = for_platform(model, self.platform)
         task = image_task(config, self.objective, model)
         microbatches = config.optimizer.accumulate * memory.microbatches
-        return DeviceStep(config, task, self._sharding, microbatches, unroll=self.platform == "cpu")
+        unroll, apart = self.platform == "cpu", split if self.plan.hopper else None
+        return DeviceStep(config, task, self._sharding, microbatches, unroll, apart)
 
     def _window_shapes(self) -> tuple[Any, ...]:
         rows = (*([self.members] if self.members else []), self.plan.window, self.config.batch_size)

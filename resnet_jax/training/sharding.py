@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from resnet_jax.kernels.exchange import mean_over_devices
-from resnet_jax.kernels.flat import Flat, Packing
+from resnet_jax.kernels.flat import Flat, Packing, Split
 from resnet_jax.kernels.shards import Sharder, Shards
 from resnet_jax.training.state import TrainState
 
@@ -18,7 +18,8 @@ class _Unpacked:
     def pack(self, tree: Any) -> Any:
         return tree
 
-    unpack = pack
+    def unpack(self, tree: Any, split: Split | None = None) -> Any:
+        return tree
 
 
 class Replicated:

@@ -13,6 +13,7 @@ from jax import Array
 
 from resnet_jax.config import Config
 from resnet_jax.gpu.devices import PRECISIONS
+from resnet_jax.kernels.flat import Split
 from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, schedule_free_average
 from resnet_jax.training.sharding import Replicated
 from resnet_jax.training.state import Metrics, StepReport, TrainState
@@ -52,6 +53,8 @@ class DeviceStep:
     microbatches: int = 1
     """Each acts as a device would."""
     unroll: bool = False
+    split: Split | None = None
+    """How the parameters' vectors leave their flat buffer, if not as slices."""
 
     def __call__(self, state: TrainState, hyper: Hyperparameters, *batch: Array) -> TrainState:
         seed = self.config.seed if hyper.seed is None else hyper.seed
@@ -82,7 +85,7 @@ class DeviceStep:
     ) -> tuple[Any, LossOutput]:
         """Of the scaled loss."""
         layout = self.sharding
-        params, stats = layout.params.unpack(params), layout.stats.unpack(stats)
+        params, stats = layout.params.unpack(params, self.split), layout.stats.unpack(stats)
 
         def scaled_loss(params: Any) -> tuple[Array, LossOutput]:
             output = self.task.loss({"params": params, "batch_stats": stats}, examples)

@@ -10,7 +10,7 @@ from jax._src.pallas.mosaic.interpret import utils as ranges
 from jax._src.pallas.mosaic_gpu.interpret import params
 from jax._src.state.types import TransposeTransform
 
-from resnet_jax.kernels.hopper import kernel, small_norm
+from resnet_jax.kernels.hopper import kernel
 from resnet_jax.tabular import kernel as perceptron
 
 
@@ -82,10 +82,5 @@ def _teach_transposes(patch):
 
 def _forget_kernels():
     """One that was traced for the card keeps its layouts, and the other way round."""
-    for launch in (
-        kernel.launch,
-        small_norm.launch_forward,
-        small_norm.launch_backward,
-        perceptron.launch,
-    ):
+    for launch in (kernel.launch, perceptron.launch):
         launch.clear_cache()

@@ -10,12 +10,13 @@ import pytest
 from resnet_jax.gpu import ptx
 from resnet_jax.gpu.devices import hopper_card
 from resnet_jax.kernels.conv import conv_reference
-from resnet_jax.kernels.hopper import convolutions
-from resnet_jax.kernels.hopper.cuda import conv, fold, stem
+from resnet_jax.kernels.flat import Packing
+from resnet_jax.kernels.hopper import check, convolutions
+from resnet_jax.kernels.hopper.cuda import conv, fold, small_norm, split, stem
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.norm import batch_norm_reference, moments
 from resnet_jax.kernels.pool import norm_relu_pool_reference
-from tests.compare import assert_same_function
+from tests.compare import assert_same_function, assert_trees_close, value_and_gradients
 
 BF16, FP16 = jnp.bfloat16, jnp.float16
 REFERENCES = Runner(lambda shape: None, 1)
@@ -100,6 +101,30 @@ def test_the_folds_kernels(on_card, dtype):
     compare(fold.backward, fold.backward_reference, folded, a.T @ dy, dy.sum(axis=0))
     square = rng.normal(size=(64, 64)) / 8
     compare(fold.input_backward, fold.input_backward_reference, folded, square, dy.sum(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("rows", "relu", "shortcut"), [(1100, True, True), (70, True, False), (3, False, False)]
+)
+def test_the_small_batch_norm(on_card, rows, relu, shortcut):
+    rng = np.random.default_rng(0)
+    x, added = 3 + rng.standard_normal((2, rows, 16), np.float32)
+    arguments = (x, *rng.standard_normal((2, 16), np.float32), added - 3 if shortcut else None)
+    both = (small_norm.small_batch_norm, small_norm.small_batch_norm_reference)
+    results = (value_and_gradients(partial(norm, relu=relu), *arguments) for norm in both)
+    assert_trees_close(*results, 2e-4)
+
+
+def test_the_small_batch_norm_in_half_precision(on_card):
+    assert 0 < check.small_norm_error(BF16, rows=8192 if on_card else 128) < check.TOLERANCE
+
+
+def test_a_flat_buffer_is_split_into_its_vectors(on_card, monkeypatch):
+    monkeypatch.setattr(split, "_MOST_VECTORS", 2)
+    tree = [np.arange(size, dtype=np.float32) + size for size in (3, 2000, 64)]
+    packing = Packing(tree)
+    found = jax.jit(partial(packing.unpack, split=split.split))(packing.pack(tree))
+    jax.tree.map(np.testing.assert_array_equal, found, tree)
 
 
 def test_the_stems_algebra_is_exact():

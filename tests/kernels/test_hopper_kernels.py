@@ -12,7 +12,7 @@ import pytest
 
 from resnet_jax.gpu.devices import hopper_card
 from resnet_jax.gpu.mosaic import distinct_kernels
-from resnet_jax.kernels.hopper import block_boundary, check, fusions, norm, small_norm
+from resnet_jax.kernels.hopper import block_boundary, check, fusions, norm
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.kernel import launch
 from resnet_jax.kernels.hopper.main_loop import MainLoop
@@ -241,21 +241,3 @@ def test_block_boundary_values_and_gradients_through_the_kernels(place):
     assert_trees_close(results[0], expected[0], 2e-3)
     assert_trees_close(results, expected, 0.05)  # rounding tips a few ReLUs
     assert len(met) == 7
-
-
-@pytest.mark.parametrize(("relu", "shortcut"), [(True, True), (False, False)])
-def test_the_small_batch_norm(place, relu, shortcut):
-    rng = np.random.default_rng(0)
-    x, added = 3 + rng.standard_normal((2, 3, 8, 8, 16), np.float32)
-    arguments = (x, *rng.standard_normal((2, 16), np.float32), added - 3 if shortcut else None)
-    expected = value_and_gradients(
-        partial(small_norm.small_batch_norm_reference, relu=relu), *arguments
-    )
-    with place():
-        results = value_and_gradients(partial(small_norm.small_batch_norm, relu=relu), *arguments)
-    assert_trees_close(results, expected, 1e-4)
-
-
-def test_the_small_batch_norm_in_half_precision(place):
-    with place():
-        assert 0 < check.small_norm_error(jnp.bfloat16, rows=128) < check.TOLERANCE

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from resnet_jax.kernels.hopper.cuda.small_norm import small_batch_norm, small_batch_norm_reference
 from resnet_jax.kernels.hopper.fusions import (
     FUSIONS,
     Operands,
@@ -63,8 +64,6 @@ def error(shape: Shape, operands: Operands, results: Results) -> Array:
 
 def small_norm_error(dtype: Any, rows: int = 512) -> float:
     """Of its value, moments and gradients. The shortcut keeps the ReLU from tipping."""
-    from resnet_jax.kernels.hopper.small_norm import small_batch_norm, small_batch_norm_reference
-
     rng = np.random.default_rng(0)
     x, dy, signs = rng.uniform(-1, 1, (3, rows, PIECE)).astype(dtype)
     arguments = (x, *rng.uniform(-1, 1, (2, PIECE)).astype(np.float32), 4 * np.sign(signs))

@@ -19,10 +19,7 @@ PIECE = 64
 """The side of the squares in which a tile's formula is computed: one `wgmma`'s rows."""
 SWIZZLE_BYTES = 128
 """The stretch of a factor's row that one step of a matmul takes."""
-SECTOR_BYTES = 32
-"""Of memory: the channels that one block of the small BatchNorm kernel takes."""
 
-_SMALL_NORM_ROWS = 1024  # a block's values and their gradients fill half the registers
 _SHARED_BYTES = 232_448 - 6 * 1024  # less the barriers, the alignment and the sums' scratch
 _REGISTERS_A_MULTIPROCESSOR = 512  # for each thread of one warpgroup
 _MOST_REGISTERS = 255
@@ -152,10 +149,6 @@ def takes_a_quarter(addend: Any, pixels: tuple[int, ...]) -> bool:
     """Whether a kernel adds it as it is. A matmul spreads it, which in TF32 would round it."""
     even, rows = all(side % 2 == 0 for side in pixels[1:]), math.prod(pixels)
     return even and addend.dtype.itemsize == 2 and rows >= 4 * PIECE and rows % 32 == 0
-
-
-def fits_small_norm(rows: int, channels: int) -> bool:
-    return rows <= _SMALL_NORM_ROWS and rows % PIECE == 0 and channels % (SECTOR_BYTES // 2) == 0
 
 
 def fits_perceptron(inputs: int, width: int, depth: int, rows: int) -> bool:

@@ -21,6 +21,19 @@ __device__ inline void sync_threads(int barrier, int count) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
+#define CLUSTER_OF(blocks) __cluster_dims__(blocks)
+
+// The two halves of a barrier across the blocks of a cluster.
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// To the same place in the shared memory of one of them.
+__device__ inline void store_in_block(int rank, float* to, float value) {
+    asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                 "st.shared::cluster.f32 [there], %2;}" ::"r"(shared_address(to)), "r"(rank), "f"(value)
+                 : "memory");
+}
+
 // Two floats, rounded to the halves of a word.
 __device__ inline unsigned pack(float low, float high) {
     unsigned word;

@@ -53,10 +53,10 @@ __device__ inline Floats down(const float* matrix) {
 #ifdef HOPPER_FOLD
 extern "C" __global__ void __launch_bounds__(THREADS)
 hopper_fold(const float* weights, const float* projected, const Floats* totals, const Floats* centres,
-            const float* scale_and_bias, Eight* folded, float* bias, float* means, float* vars,
+            const float* scales, const float* biases, Eight* folded, float* bias, float* means, float* vars,
             float* gains, float* offsets) {
     const Floats w = down(weights), p = down(projected), total = totals[TOP / 8], centre = centres[TOP / 8];
-    const float scale = scale_and_bias[COLUMN], shift = scale_and_bias[OUTPUTS + COLUMN];
+    const float scale = scales[COLUMN], shift = biases[COLUMN];
     float offset = 0, square = 0, mean = 0, through = 0, scaled[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) {

@@ -64,7 +64,7 @@ def forward(rows: int, dtype: Any, layer: Layer, centre: Array, scale: Array, bi
     inputs, outputs = layer.weights.shape
     results = (jax.ShapeDtypeStruct((outputs, inputs), dtype), *[floats(outputs)] * 5)
     launch = _kernel("hopper_fold", rows, dtype, layer, outputs // 8, inputs)
-    return Folded(*ptx.call(launch, results, *layer, centre, jnp.stack([scale, bias])))
+    return Folded(*ptx.call(launch, results, *layer, centre, scale, bias))
 
 
 def backward_reference(

@@ -84,7 +84,8 @@ def _convolve(images: Array, kernel: Array) -> Array:
 
 
 def _rounded(kernel: Array, dtype: Any) -> Array:
-    return widen(kernel.astype(dtype))
+    """XLA would drop a cast there and back."""
+    return jax.lax.reduce_precision(kernel, (info := jnp.finfo(dtype)).nexp, info.nmant)
 
 
 def _pixels(images: Array) -> int:
