@@ -24,16 +24,16 @@ from resnet_jax.config import (
 def get_config() -> Config:
     return Config(
         batch_size=512,
-        epochs=50,
+        epochs=30,
         precision="bf16",
         label_smoothing=0.1,
-        model=ModelConfig(name="resnet50", kernels="xla", zero_init_residual=True),
+        model=ModelConfig(name="resnet50", zero_init_residual=True),
         data=DataConfig(
-            image_size=64, val_image_size=128, crop="pad", padding=8, synthetic_classes=200
+            image_size=64, val_image_size=160, crop="pad", padding=8, synthetic_classes=200
         ),
-        resizing=ResizingConfig(start=96, end=128, until=0.6),
+        resizing=ResizingConfig(start=96, end=160, until=0.77),
         augment=AugmentConfig(trivial=True, erase=0.25),
         optimizer=OptimizerConfig(
-            name="sgd", lr=0.4, lr_batch_size=512, weight_decay=5e-4, warmup_epochs=5
+            name="muon", lr=0.004, momentum=0.85, weight_decay=0.55, warmup_epochs=1, ema=0.997
         ),
     )

@@ -32,11 +32,15 @@ struct Product { float* d; int n; bool transposed, adds, held; unsigned long lon
 static thread_local std::vector<Copy> copies[THREADS];
 static thread_local std::vector<Product> products[THREADS];
 
-// Of a matrix without a swizzle: `k` is along the summed axis, and `i` along the other.
+// `k` is along the summed axis, and `i` along the other. The swizzle is that of 128 bytes.
 static float element(unsigned long long descriptor, bool transposed, int i, int k) {
     const auto field = [&](int bit) { return int(descriptor >> bit & 0x3fff) << 4; };
-    const int inside = transposed ? k % 8 * 8 + i % 8 : i % 8 * 8 + k % 8;
-    const int address = field(0) + k / 8 * field(16) + i / 8 * field(32) + 2 * inside;
+    const int row = transposed ? k : i, place = transposed ? i : k;
+    int address = field(0) + k / 8 * field(16) + i / 8 * field(32) + row % 8 * 16 + place % 8 * 2;
+    if (descriptor >> 62) {
+        address = field(0) + row / 8 * field(32) + place / 64 * field(16) + row % 8 * 128 + place % 64 * 2;
+        address ^= address >> 3 & 0x70;
+    }
     return address < SHARED_BYTES ? wide(*(unsigned short*)(shared + address)) : NAN;
 }
 }  // namespace emulator

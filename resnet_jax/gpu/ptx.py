@@ -6,16 +6,21 @@ NVRTC turns each into PTX while the program is traced, and the driver compiles t
 import functools
 import json
 import re
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
+from input_pipeline.resources import usable_cpus
 from resnet_jax.gpu import nvrtc
 from resnet_jax.gpu.traced import PTX_TARGET
 
 # The first with `wgmma`. A driver refuses the version of a newer NVRTC, which the wheels may be.
 _VERSION = ".version 8.0"
+_POOL = ThreadPoolExecutor(min(usable_cpus(), 8), "nvrtc")
 
 
 class Kernel(NamedTuple):
@@ -41,21 +46,32 @@ def call(kernel: Kernel, outputs: tuple[Any, ...], *inputs: Any) -> tuple[jax.Ar
     settings = {
         "name": kernel.name,
         "kernel_type": "ptx",
-        "kernel_data": assembly(kernel.source, kernel.macros),
-        **dict(zip(("grid_x", "grid_y", "grid_z"), (kernel.blocks, 1, 1), strict=True)),
-        **dict(zip(("block_x", "block_y", "block_z"), (kernel.threads, 1, 1), strict=True)),
+        **{"grid_x": kernel.blocks, "grid_y": 1, "grid_z": 1},
+        **{"block_x": kernel.threads, "block_y": 1, "block_z": 1},
         "shared_mem_bytes": kernel.shared_bytes,
-        "output_indices": list(range(len(inputs), len(inputs) + len(outputs))),
+        "output_indices": tuple(range(len(inputs), len(inputs) + len(outputs))),
     }
-    config = ", ".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
-    launch = jax.ffi.ffi_call(
-        PTX_TARGET, outputs, custom_call_api_version=2, legacy_backend_config=f"{{{config}}}"
-    )
+    results = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in outputs)
+    code = assembly(kernel.source, kernel.macros)
     with jax.named_scope(f"flops_{kernel.flops}"):  # for the profile, which cannot look inside
-        return tuple(launch(*inputs))
+        return tuple(_CALL.bind(*inputs, code=code, settings=(*settings.items(),), results=results))
 
 
 @functools.cache
-def assembly(source: Path, macros: tuple[tuple[str, int | str], ...]) -> str:
-    text = nvrtc.compile_ptx(source, dict(macros), "9.0a")
-    return re.sub(r"^\.version .*", _VERSION, text, flags=re.MULTILINE)
+def assembly(source: Path, macros: tuple[tuple[str, int | str], ...]) -> Future[str]:
+    """Only lowering waits for it, so a program's kernels compile side by side."""
+    return _POOL.submit(nvrtc.compile_ptx, source, dict(macros), "9.0a")
+
+
+def _custom_call(*inputs: Any, code: Future[str], settings: Any, results: Any) -> Any:
+    text = re.sub(r"^\.version .*", _VERSION, code.result(), flags=re.MULTILINE)
+    config = ", ".join(f"{k} = {json.dumps(v)}" for k, v in (*settings, ("kernel_data", text)))
+    options: Any = {"custom_call_api_version": 2, "legacy_backend_config": f"{{{config}}}"}
+    return jax.ffi.ffi_call(PTX_TARGET, results, **options)(*inputs)
+
+
+_CALL = Primitive("cuda_kernel")
+_CALL.multiple_results = True
+_CALL.def_impl(_custom_call)
+_CALL.def_abstract_eval(lambda *inputs, code, settings, results: results)
+mlir.register_lowering(_CALL, mlir.lower_fun(_custom_call), platform="cuda")

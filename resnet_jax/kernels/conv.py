@@ -1,6 +1,7 @@
 """Convolutions: the plain one, the 1x1 as a matmul, and forms that suit tensor cores."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -103,6 +104,35 @@ def windowed_stem(images: Array, kernel: Array) -> Array:
     return y.reshape(batch, rows, 2 * pairs, -1)[:, :, :cols]
 
 
+def windowed_conv(images: Array, kernel: Array) -> Array:
+    """`conv_reference` for a 3x3 kernel, as in `windowed_stem`: up to eight outputs at a time."""
+    batch, height, width, channels = images.shape
+    group = max(n for n in range(1, 9) if width % n == 0)
+    window = 32 * math.ceil((group + 2) * channels / 32)
+    edges = ((0, 0), (1, 1), (channels, window - (group + 1) * channels))
+    lines = jax.lax.optimization_barrier(jnp.pad(images.reshape(batch, height, -1), edges))
+    places = np.arange(0, width * channels, group * channels)[:, None] + np.arange(window)
+    windows = lines.at[:, :, places].get(mode="promise_in_bounds")
+
+    taps, spare = kernel.reshape(3, 1, 3 * channels, -1), window - 3 * channels
+    shifts = range(0, group * channels, channels)
+    each = [jnp.pad(taps, ((0, 0), (0, 0), (shift, spare - shift), (0, 0))) for shift in shifts]
+    y = convolve_reference(windows, jnp.concatenate(each, axis=3), Geometry((3, 1)))
+    return y.reshape(batch, height, width, -1)
+
+
+def patch_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """`conv_reference` as one matmul, which reads the kernel in the layout that cuDNN does.
+
+    On a map smaller than the kernel, XLA transposes the kernel and its gradient for cuDNN.
+    """
+    pad = len(kernel) // 2
+    patches = all_taps(x, Geometry((len(kernel), len(kernel)), stride, (pad, pad)))
+    weights = jnp.moveaxis(kernel, 3, 0).reshape(kernel.shape[3], -1)
+    y = affine(patches.reshape(-1, patches.shape[-1]), weights.T, None)
+    return y.reshape(*patches.shape[:-1], -1)
+
+
 @jax.custom_vjp
 def paired_conv(x: Array, kernel: Array) -> Array:
     """`conv_reference` for a 3x3 kernel and an even width, two neighbouring outputs at a time.
@@ -181,11 +211,16 @@ def _dilated_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
 
     XLA would compute the kernel's gradient by transposes and a filter as large as the image.
     """
+    return conv(all_taps(x, geometry), kernel.reshape(1, 1, -1, kernel.shape[-1]))
+
+
+def all_taps(x: Array, geometry: Geometry) -> Array:
+    """All that each output reads, as its channels."""
     x = jnp.pad(x, [(0, 0), *((pad, pad) for pad in geometry.padding), (0, 0)])
     rows, cols = (range(0, size * geometry.dilation, geometry.dilation) for size in geometry.size)
     height, width = x.shape[1] - rows[-1], x.shape[2] - cols[-1]
-    taps = [x[:, row : row + height, col : col + width] for row in rows for col in cols]
-    return conv(jnp.concatenate(taps, axis=-1), kernel.reshape(1, 1, -1, kernel.shape[-1]))
+    each = [x[:, row : row + height, col : col + width] for row in rows for col in cols]
+    return jnp.concatenate([subsample(tap, geometry.stride) for tap in each], axis=-1)
 
 
 def _pad_channels(x: Array, axis: int) -> Array:

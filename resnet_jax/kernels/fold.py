@@ -109,7 +109,7 @@ def estimate_mean(x: Array, axis: str | None) -> Array:
 
 
 def project(covariance: Array, weights: Array) -> Array:
-    """In full float32: where input channels are correlated, the terms of a small variance cancel."""
+    """In full float32: with correlated input channels, the terms of a small variance cancel."""
     return jnp.matmul(covariance, weights, precision="highest")
 
 

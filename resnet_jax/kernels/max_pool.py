@@ -6,6 +6,7 @@ Its input need not be kept, and its backward pass is a gather where XLA's own is
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -32,10 +33,6 @@ def max_pool_reference(x: Array, window: Window) -> Array:
         (1, stride, stride, 1),
         ((0, 0), padding, padding, (0, 0)),
     )
-
-
-def max_pool(x: Array, window: Window) -> Array:
-    return _max_pool(window, x.shape, x)
 
 
 def winners(x: Array, window: Window) -> tuple[Array, Array]:
@@ -87,17 +84,31 @@ def to_winners(dy: Array, place: Array, shape: tuple[int, ...], window: Window) 
     return dx.reshape(batch, stride * rows, stride * cols, channels)[:, :height, :width]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _max_pool(window: Window, shape: tuple[int, ...], x: Array) -> Array:
+def unpool(dy: Array, place: Array, shape: tuple[int, ...], window: Window, *norm: Array) -> Array:
+    """`to_winners`, in the type of `dy`, and on through a norm before the pool, if there is one.
+
+    `norm` is then its input and mean, its gain, and the slope and offset of its moments' gradient.
+    """
+    dx = to_winners(dy, place, shape, window)
+    if norm:
+        x, mean, gain, slope, offset = norm
+        dx = (dx - (widen(x) - mean) * slope - offset) * gain
+    return dx.astype(dy.dtype)
+
+
+Unpool = Callable[..., Array]
+
+
+def max_pool(x: Array, window: Window, unpool: Unpool = unpool) -> Array:
+    return _max_pool(window, x.shape, unpool, x)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _max_pool(window: Window, shape: tuple[int, ...], unpool: Unpool, x: Array) -> Array:
     return winners(x, window)[0]
 
 
-def _forward(window: Window, shape: tuple[int, ...], x: Array) -> tuple[Array, Array]:
-    return winners(x, window)
-
-
-def _backward(window: Window, shape: tuple[int, ...], place: Array, dy: Array) -> tuple[Array]:
-    return (to_winners(dy, place, shape, window).astype(dy.dtype),)
-
-
-_max_pool.defvjp(_forward, _backward)
+_max_pool.defvjp(
+    lambda window, shape, unpool, x: winners(x, window),
+    lambda window, shape, unpool, place, dy: (unpool(dy, place, shape, window),),
+)

@@ -67,9 +67,15 @@ def normalize(x: Array, batch: Moments, scale: Array, bias: Array) -> Array:
 
 
 def batch_norm(
-    x: Array, scale: Array, bias: Array, *, relu: bool, axis: str | None = None, batch: Moments | None = None
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    relu: bool,
+    axis: str | None = None,
+    batch: Moments | None = None,
 ) -> tuple[Array, Moments]:
-    """`batch_norm_reference`, then a ReLU if asked. The moments, if known `batch`, have no gradient.
+    """`batch_norm_reference`, and a ReLU if asked. The moments, or `batch`, carry no gradient.
 
     Only `x` is kept for the backward pass, which is one reduction and one elementwise kernel.
     """

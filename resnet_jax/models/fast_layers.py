@@ -13,11 +13,11 @@ from jax import Array
 
 from resnet_jax.kernels.conv import add_bias, affine, conv, convolve, stem_conv, subsample
 from resnet_jax.kernels.fold import Branch, fold
-from resnet_jax.kernels.max_pool import Window, max_pool
+from resnet_jax.kernels.max_pool import Unpool, Window, max_pool, unpool
 from resnet_jax.kernels.norm import Moments, batch_norm, batch_norm_relu, relu, widen
-from resnet_jax.kernels.pool import norm_relu_max_pool, norm_relu_pool
+from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.layers import ReferenceLayers, needs_projection, unbiased
-from resnet_jax.models.pieces import Conv
+from resnet_jax.models.pieces import Average, Conv
 
 
 class ConvVariables(nn.Module):
@@ -106,11 +106,18 @@ class FastLayers:
         return {n: self._finish(outputs[n], n, c, held[n], epsilon) for n, c in convs.items()}
 
     def max_pool(self, x: Array, window: Window) -> Array:
-        return max_pool(x, window)
+        return max_pool(x, window, self._unpool)
 
     def dense(self, x: Array, name: str, features: int, *, relu: bool) -> Array:
         layer = ConvVariables((x.shape[-1], features), biased=True, name=name)
         return layer(x, lambda x, kernel: _relu_if(relu, affine(x, kernel, layer.bias)))
+
+    @property
+    def _unpool(self) -> Unpool:
+        return unpool
+
+    def _average(self, x: Array, average: Average) -> Array:
+        return average(widen(x)).astype(x.dtype)
 
     def _finish(
         self, y: Array, number: int, conv: Conv, held: ConvVariables, epsilon: float | None
@@ -118,14 +125,15 @@ class FastLayers:
         """All that `conv` does besides its convolution, whose output is `y`."""
         with jax.named_scope(f"conv{number}"):
             if conv.average:  # it commutes with a 1x1 convolution, whose output is narrower
-                y = conv.average(widen(y)).astype(y.dtype)
+                y = self._average(y, conv.average)
             if epsilon is None:
                 # Bias and ReLU are monotonic, so pool first. The large `y` is then never kept.
-                y = max_pool(y, conv.pool) if conv.pool else y
+                y = self.max_pool(y, conv.pool) if conv.pool else y
                 return _relu_if(conv.relu, add_bias(y, held.bias))
         norm = NormVariables(conv.features, self.axis, name=f"norm{number}")
         if conv.pool:
-            return norm(y, partial(norm_relu_max_pool, window=conv.pool, epsilon=epsilon))
+            pool = partial(norm_relu_pool, window=conv.pool, epsilon=epsilon, unpool=self._unpool)
+            return norm(y, pool)
         return norm(y, partial(batch_norm_relu, epsilon=epsilon))
 
     def _conv_norm(

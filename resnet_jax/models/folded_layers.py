@@ -13,7 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from resnet_jax.kernels.conv import Geometry, convolve, convolve_reference, stem_conv, subsample
+from resnet_jax.kernels.conv import (
+    Geometry,
+    all_taps,
+    convolve,
+    convolve_reference,
+    stem_conv,
+    subsample,
+)
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import WIDEN, Operands
 from resnet_jax.kernels.hopper.norm import rows_of
@@ -84,12 +91,7 @@ class ProductLayers(FoldedLayers):
     """Every convolution as a product over its taps, for which XLA can generate the kernel."""
 
     def _convolve(self, x: Array, kernel: Any, geometry: Geometry) -> Array:
-        x = jnp.pad(x, [(0, 0), *((pad, pad) for pad in geometry.padding), (0, 0)])
-        rows, cols = (range(0, n * geometry.dilation, geometry.dilation) for n in geometry.size)
-        height, width = x.shape[1] - rows[-1], x.shape[2] - cols[-1]
-        taps = [x[:, row : row + height, col : col + width] for row in rows for col in cols]
-        patches = jnp.concatenate([subsample(tap, geometry.stride) for tap in taps], axis=-1)
-        return patches @ kernel.reshape(-1, kernel.shape[-1])
+        return all_taps(x, geometry) @ kernel.reshape(-1, kernel.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True)

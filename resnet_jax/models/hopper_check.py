@@ -33,7 +33,6 @@ from resnet_jax.models.resnet import Bottleneck
 CHECKED = {
     ("NVIDIA H200", "0.11.2", 13),
     ("NVIDIA H100 80GB HBM3", "0.11.2", 13),
-    ("NVIDIA H100 80GB HBM3", "0.10.2", 12),
 }
 """The card, JAX and CUDA on which we have tested the kernels, and trained with them."""
 

@@ -9,18 +9,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.conv import conv, convolve, paired_conv, stem_conv, subsample
+from resnet_jax.kernels.conv import (
+    conv,
+    paired_conv,
+    patch_conv,
+    stem_conv,
+    subsample,
+    windowed_conv,
+)
 from resnet_jax.kernels.hopper import block_boundary, convolutions, norm
 from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
+from resnet_jax.kernels.hopper.cuda import pool as cuda_pool
 from resnet_jax.kernels.hopper.cuda import small_norm
 from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
 from resnet_jax.kernels.hopper.cuda.launching import CHANNELS, is_half
 from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.max_pool import Unpool
 from resnet_jax.kernels.norm import Moments, batch_norm, relu
 from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
 from resnet_jax.models.layers import needs_projection
-from resnet_jax.models.pieces import Chain, Conv, same
+from resnet_jax.models.pieces import Average, Chain, Conv, same
+
+_PATCHES_UP_TO = 128
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +75,8 @@ class HopperLayers(FastLayers):
         x = ConvVariables((7, 7, 3, features), name="conv")(x, stem_conv)
 
         def pool(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:
-            return norm_relu_pool(x, scale, bias, axis, norm.moments(self.run, x, axis))
+            batch = norm.moments(self.run, x, axis)
+            return norm_relu_pool(x, scale, bias, axis, batch, unpool=self._unpool)
 
         return NormVariables(features, self.axis, name="norm")(x, pool)
 
@@ -94,7 +106,7 @@ class HopperLayers(FastLayers):
         """Two convolutions with biases, for which `is_pair` holds."""
         one = ConvVariables((*first.geometry.size, x.shape[-1], CHANNELS), True, name="conv1")
         two = ConvVariables((3, 3, CHANNELS, CHANNELS), True, name="conv2")
-        y = one(x, partial(convolve, geometry=first.geometry))
+        y = one(x, windowed_conv)
         with jax.named_scope("conv2"):
             y, _ = convolutions.bias_relu_conv(self.run, None, y, one.bias, two.kernel)
         return self._finish(y, 2, second, two, None)
@@ -130,6 +142,15 @@ class HopperLayers(FastLayers):
     ) -> block_boundary.Finished:
         with jax.named_scope(f"{block.name}/junction"):  # a profile counts it to that block
             return block_boundary.finish(self.run, self.axis, block.pending, next_weights, stride)
+
+    @property
+    def _unpool(self) -> Unpool:
+        return cuda_pool.unpool if self.run.cuda else super()._unpool
+
+    def _average(self, x: Array, average: Average) -> Array:
+        if self.run.cuda and cuda_pool.fits(x.shape, x.dtype):
+            return cuda_pool.average_pool(x, average.counts_padding)
+        return super()._average(x, average)
 
     def _second_conv(self, x: Array, batch: Moments, stride: int) -> tuple[Array, Moments]:
         """A block's first norm, whose moments are `batch`, its ReLU, and the 3x3 convolution."""
@@ -195,7 +216,8 @@ class StripLayers(FastLayers):
         relu: bool,
     ) -> Array:
         layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
-        y = layer(x, partial(conv, stride=stride))
+        few_rows = size > 1 and subsample(x, stride).size <= _PATCHES_UP_TO * x.shape[-1]
+        y = layer(x, partial(patch_conv if few_rows else conv, stride=stride))
         held = NormVariables(features, None, name=f"norm{suffix}")
         with jax.named_scope(f"norm{suffix}"):
             y, batch = small_norm.small_batch_norm(y, held.scale, held.bias, shortcut, relu=relu)

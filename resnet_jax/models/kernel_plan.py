@@ -8,7 +8,6 @@ from resnet_jax.config import Config
 from resnet_jax.errors import InputError
 from resnet_jax.gpu.devices import HopperCard
 from resnet_jax.kernels.hopper.cuda import small_norm
-from resnet_jax.kernels.hopper.cuda.launching import CHANNELS
 from resnet_jax.kernels.hopper.table import Work, load_table, turned_off
 from resnet_jax.kernels.hopper.tiles import Shape, refusal
 from resnet_jax.models.cpu_layers import CpuLayers
@@ -34,7 +33,6 @@ _WINDOW_BYTES = 2**24
 # much in the first stage is 0.1 s of an H200, and a few seconds of a card that is ten years old.
 _QUEUED_ELEMENTS = 250_000_000
 _QUEUED_WINDOWS = 4
-_BEGIN_WITH_A_PAIR = ("vgg16", "ssd300")
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ def _plan_hopper(
     config: Config, work: Work, batch: int, devices: int, card: HopperCard
 ) -> HopperPlan | None:
     table = load_table(card.name)
-    if config.model.name in _BEGIN_WITH_A_PAIR:
+    if not is_resnet(config.model.name):
         wanted = config.model.kernels == "hopper" or not (turned_off() or work.small)
         return HopperPlan(table, card.multiprocessors, ()) if wanted else None
     if config.model.kernels == "auto":
@@ -178,11 +176,9 @@ def work_of(config: Config, platform: str, devices: int) -> Work:
 def _why_not_hopper(config: Config, card: HopperCard | None) -> str | None:
     if not card:
         return "needs an NVIDIA card of compute capability 9.0, such as an H100 or an H200"
-    if config.model.name in _BEGIN_WITH_A_PAIR:
-        suits = config.precision in ("bf16", "fp16") and config.model.width == CHANNELS
-        return None if suits else f"takes {config.model.name} only at full width, in bf16 or fp16"
-    if config.model.name not in ARCHITECTURES:
-        return f"is for the plain ResNets, vgg16 and ssd300, and not for {config.model.name}"
+    name = config.model.name
+    if not NETWORKS[name].fused or (is_resnet(name) and name not in ARCHITECTURES):
+        return f"is for the plain ResNets and the suite's other networks, and not for {name}"
     if config.precision == "fp32":
         return "runs on the tensor cores, which round precision=fp32 to TF32"
     return None

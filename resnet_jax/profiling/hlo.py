@@ -21,6 +21,7 @@ _LAYER = re.compile(
 )
 _DERIVATIVES = re.compile(r"\b(?:transpose|jvp)\(|\)")  # they wrap a recomputed block's name
 _JUNCTION = re.compile(r"\b(stage\d+/block\d+/junction)\b")  # may run inside the next block
+_OURS = re.compile(r"mosaic_gpu|xla\.gpu\.ptx")
 _AROUND_THE_MODEL = ("loss", "augment", "exchange", "optimizer")
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 
@@ -44,7 +45,7 @@ class _Instruction:
     @property
     def size(self) -> float:
         """In bytes. A library's call also returns its scratch memory."""
-        library = self.opcode == "custom-call" and "mosaic_gpu" not in self.attributes[:200]
+        library = self.opcode == "custom-call" and not _OURS.search(self.attributes[:200])
         results = self.results[:1] if library else self.results
         return sum(width * math.prod(dimensions) for width, dimensions in results)
 
@@ -128,7 +129,7 @@ def _layer(scope: str, params: Mapping[str, Any] | None) -> str | None:
 def _flops(body: _Computation, instruction: _Instruction) -> float:
     """Of a convolution or a matmul. Elementwise work is bound by memory, and counts 0."""
     target = instruction.find(r'custom_call_target="([^"]*)"') or instruction.opcode
-    if "mosaic_gpu" in target:
+    if _OURS.search(target):
         return float(instruction.find(r'op_name="[^"]*\bflops_(\d+)') or 0)
     if not re.search(r"^(dot|convolution)$|cublas|cudnn\$conv", target):
         return 0

@@ -99,7 +99,11 @@ class MeshStep:
         if config.optimizer.build:
             check_optimizer(config, self.shapes["params"])
 
-        layout = {"flat": self.plan.flat, "on_cpu": self.plan.on_cpu}
+        layout = {
+            "flat": self.plan.flat,
+            "flat_stats": self.plan.name != "reference",
+            "on_cpu": self.plan.on_cpu,
+        }
         self._sharding = Replicated(self.shapes, DATA_AXIS, **layout)
         # A head alone is not worth sharding.
         if config.variables != "replicated" and mesh.size > 1 and not config.model.freeze_backbone:

@@ -76,5 +76,6 @@ def _newton_schulz(stack: Array, coefficients: Array, dtype: Any) -> Array:
     x = (stack / (jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + _EPSILON)).astype(dtype)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
-        x = (a * x + (b * gram + c * (gram @ gram)).astype(dtype) @ x).astype(dtype)
+        # With `a` on its diagonal, the large `x` is only ever touched by a matmul.
+        x = (a * jnp.eye(len(x[0])) + b * gram + c * (gram @ gram)).astype(dtype) @ x
     return x.astype(stack.dtype)

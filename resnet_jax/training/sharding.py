@@ -26,15 +26,22 @@ class Replicated:
     """Every device holds all of the state, and makes the same update from the mean gradient.
 
     `shapes` has the trees `params` and `batch_stats`. Without an `axis` there is one device.
+    `flat_stats` is for an optimizer that must see the parameters apart.
     """
 
     def __init__(
-        self, shapes: Any, axis: str | None = None, *, flat: bool = False, on_cpu: bool = False
+        self,
+        shapes: Any,
+        axis: str | None = None,
+        *,
+        flat: bool = False,
+        flat_stats: bool = False,
+        on_cpu: bool = False,
     ) -> None:
         self.axis, self.flat = axis, flat
         self.params, self.stats = (
-            Packing(shapes[name], on_cpu=on_cpu) if flat else _Unpacked()
-            for name in ("params", "batch_stats")
+            Packing(shapes[name], on_cpu=on_cpu) if packed else _Unpacked()
+            for name, packed in (("params", flat), ("batch_stats", flat or flat_stats))
         )
 
     def shard(self, state: TrainState) -> TrainState:
@@ -70,10 +77,8 @@ class ParameterServer(Replicated):
 
     axis: str
 
-    def __init__(
-        self, shapes: Any, axis: str, devices: int, *, flat: bool = False, on_cpu: bool = False
-    ) -> None:
-        super().__init__(shapes, axis, flat=flat, on_cpu=on_cpu)
+    def __init__(self, shapes: Any, axis: str, devices: int, **layout: bool) -> None:
+        super().__init__(shapes, axis, **layout)
         self._sharder = Sharder(jax.eval_shape(self.params.pack, shapes["params"]), devices)
 
     def shard(self, state: TrainState) -> TrainState:

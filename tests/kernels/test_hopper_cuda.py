@@ -7,15 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from resnet_jax.gpu import ptx
 from resnet_jax.gpu.devices import hopper_card
+from resnet_jax.kernels import max_pool
 from resnet_jax.kernels.conv import conv_reference
 from resnet_jax.kernels.flat import Packing
 from resnet_jax.kernels.hopper import check, convolutions
-from resnet_jax.kernels.hopper.cuda import conv, fold, small_norm, split, stem
+from resnet_jax.kernels.hopper.cuda import conv, fold, pool, small_norm, split, stem
 from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.max_pool import Window
 from resnet_jax.kernels.norm import batch_norm_reference, moments
 from resnet_jax.kernels.pool import norm_relu_pool_reference
+from resnet_jax.models.pieces import Average
 from tests.compare import assert_same_function, assert_trees_close, value_and_gradients
 
 BF16, FP16 = jnp.bfloat16, jnp.float16
@@ -117,6 +119,27 @@ def test_the_small_batch_norm(on_card, rows, relu, shortcut):
 
 def test_the_small_batch_norm_in_half_precision(on_card):
     assert 0 < check.small_norm_error(BF16, rows=8192 if on_card else 128) < check.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("window", "dtype", "normed"),
+    [(Window(3, 2, (1, 1)), np.float32, True), (Window(2, 2, (0, 1)), BF16, False)],
+)
+def test_a_max_pools_gradient(on_card, window, dtype, normed):
+    (x,), vectors = draw(0, dtype, (3, 9, 14, 24)), draw(1, np.float32, *[24] * 4)
+    dy, places = jax.jit(max_pool.winners, static_argnums=1)(x, window)
+
+    def by(unpool):
+        return lambda dy, places, *norm: unpool(dy, places, x.shape, window, *norm)
+
+    assert_same(by(pool.unpool), by(max_pool.unpool), dy, places, *([x, *vectors] * normed))
+
+
+@pytest.mark.parametrize("counts_padding", [True, False])
+def test_the_average_pool(on_card, counts_padding):
+    (x,) = draw(0, np.float32, (3, 4, 5, 12))
+    both = (partial(pool.average_pool, counts_padding=counts_padding), Average(counts_padding))
+    assert_trees_close(*(value_and_gradients(lambda x, f=f: (f(x), None), x) for f in both), 1e-5)
 
 
 def test_a_flat_buffer_is_split_into_its_vectors(on_card, monkeypatch):

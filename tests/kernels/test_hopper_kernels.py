@@ -55,7 +55,7 @@ ON_THE_CARD = [
         Shape("norm_back", dtype, 64, 128, vectors=5, **GATED),
         Shape("widen", dtype, 64, 512, (128, 256), vectors=1),
     )
-] + [Shape("narrow_back", BF16, 64, 256, (128,), masked=True, left=64, line=28, **ADDED)]
+] + [Shape("narrow_back", BF16, 64, 256, (128,), masked=True, line=28, **ADDED)]
 
 
 @pytest.fixture

@@ -18,20 +18,25 @@ from resnet_jax.gpu import traced
 from resnet_jax.gpu.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
 from resnet_jax.kernels.hopper import parallel
 from resnet_jax.kernels.hopper import table as tables
+from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
+from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import FUSIONS
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
+from resnet_jax.models import hopper_layers
 from resnet_jax.models import kernel_plan as kernels
+from resnet_jax.models.classic import vgg_block
+from resnet_jax.models.convnet import Block
 from resnet_jax.models.fused_resnet import FusedResNet
 from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
 from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
-from resnet_jax.models.layers import MomentsNorm
+from resnet_jax.models.layers import MomentsNorm, ReferenceLayers
 from resnet_jax.models.registry import PlainModel, variable_shapes
 from resnet_jax.models.remat import Remat
-from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, ResNet
+from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, ResNet
 from resnet_jax.training.compile import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import ROOT, small_config
@@ -89,6 +94,26 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
     assert_trees_close(*results, 1e-7)
 
 
+def test_basic_blocks_and_a_first_pair_compute_what_stock_layers_do(monkeypatch):
+    """As they are in half precision, but through the references, in float64."""
+    for module in (cuda_conv, cuda_stem):
+        monkeypatch.setattr(module, "fits", lambda x, features: x.shape[-1] in (3, features))
+    monkeypatch.setattr(hopper_layers, "is_half", lambda dtype: True)
+    rng, mesh = np.random.default_rng(0), data_mesh(2)
+    ours = HopperLayers(always, DATA_AXIS, run=Runner(lambda shape: None, 1))
+    images = rng.standard_normal((4, 16, 24, 3))
+    fused = FusedResNet(ours, BasicBlock, (1, 1), 3, 4, dtype=np.float64)
+    pair = [Block(x, vgg_block(64, 2)) for x in (ours, ReferenceLayers(np.float64, train=True))]
+    with jax.enable_x64():
+        for models, shapes in (
+            ([fused, plain(fused)], shapes_of(fused)),
+            (pair, variable_shapes(pair[1])),
+        ):
+            variables = jax.tree.map(lambda v: 0.3 * rng.standard_normal(v.shape), shapes)
+            results = [gradients(model, images, mesh)(variables, images) for model in models]
+            assert_trees_close(*results, 1e-7)
+
+
 def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     layers = HopperLayers(always, run=Runner(lambda shape: None, 1))
     model = FusedResNet(layers, Bottleneck, (3,), 3, 4, remat=Remat(4))
@@ -107,19 +132,21 @@ def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     [
         (
             HopperPlan(TileTable(), 132, (NARROW,)).layers(always, None),
-            "moments narrow activate activate_centre centre widen narrow_back widen_back "
+            "stem stem_back conv conv_back conv_kernel_back fold fold_back fold_input_back "
+            "narrow activate activate_centre centre widen narrow_back widen_back "
             "shortcut_back norm_sums norm_back",
         ),
-        (StripLayers(lambda *shape: False), "strip_norm strip_norm_back"),
+        (StripLayers(lambda *shape: False), "small_norm small_norm_back"),
     ],
     ids=["large", "small"],
 )
-def test_a_sharded_network_lowers_for_cuda_with_every_kernel(layers, expected):
+def test_a_sharded_network_lowers_for_cuda_with_every_kernel(compile_cubin, layers, expected):
     model, mesh = FusedResNet(layers, Bottleneck, (1,), 3, dtype="bfloat16"), data_mesh(2)
     images = jax.ShapeDtypeStruct((6, 32, 32, 3), np.float32)
-    traced = gradients(model, images, mesh).trace(shapes_of(model), images)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert set(re.findall(r"hopper_(?:wgmma_)?([a-z_]+?)_mosaic", text)) == set(expected.split())
+    data = traced.serialised(gradients(model, images, mesh), (shapes_of(model), images), "cuda")
+    text = jax.export.deserialize(bytearray(data)).mlir_module()
+    found = re.findall(r"hopper_(?:wgmma_)?([a-z_]+?)(?:_mosaic|\()", text)
+    assert set(found) == set(expected.split())
 
 
 def test_kernels_that_other_processes_traced_take_the_place_of_tracing(monkeypatch):
@@ -140,7 +167,7 @@ def test_kernels_that_other_processes_traced_take_the_place_of_tracing(monkeypat
     [
         ({}, None, "compute capability 9.0"),
         ({"precision": "fp32"}, H200, "precision=fp32"),
-        ({"model.name": "vgg16"}, H200, "not for vgg16"),
+        ({"model.name": "resnet50d"}, H200, "not for resnet50d"),
     ],
 )
 def test_asking_for_hopper_where_it_cannot_run(changes, card, message):
@@ -172,7 +199,10 @@ def test_auto_takes_the_kernels_for_every_bottleneck_resnet_unmeasured(chosen, m
         changes = {"model.name": f"resnet{depth}", "data.image_size": size}
         if batch * size**2 > 2e6 or (batch, size) in ((32, 64), (64, 64)):
             assert chosen(devices, batch_size=devices * batch, **changes) == "hopper"
-    assert [chosen(**{"model.name": "resnet34"}), chosen(**{"model.width": 48})] == ["xla"] * 2
+    assert chosen(**{"model.width": 48}) == "xla"
+    for name in ("resnet34", "vgg16", "inception3"):
+        small = {"batch_size": 8, "data.image_size": 96}
+        assert [chosen(**{"model.name": name}, **c) for c in ({}, small)] == ["hopper", "xla"]
     synced = {"batch_size": 32, "data.image_size": 64, "model.sync_norm": True}
     assert [chosen(devices, **synced) for devices in (1, 2)] == ["hopper", "xla"]
     monkeypatch.setenv(tables.VARIABLE, "none")
@@ -230,12 +260,12 @@ def test_kernels_that_do_not_compile_say_how_to_do_without(monkeypatch):
 
 
 def test_the_plan_records_what_is_left_to_xla_and_why(stored):
-    slower = KernelTime(Shape("moments", "bfloat16", 41 * 56 * 56, 64, addend=True), TILES, 2, 1)
+    slower = KernelTime(Shape("moments", "bfloat16", 41 * 28 * 28, 128, addend=True), TILES, 2, 1)
     stored(TileTable(H200.name, (slower,)))
     config = override(LARGE, {"batch_size": 41, "model.kernels": "hopper"})
     plan = plan_kernels(config, "gpu", 1, H200)
     left = plan.hopper.left_to_xla()
-    assert left.pop("moments 128,576 x 64") == "measured faster"
+    assert left.pop("moments 32,144 x 128") == "measured faster"
     # An odd batch leaves the rows of the last two stages, 14 x 14 and 7 x 7, no multiple of 8.
     assert {re.search(r"[\d,]+", name)[0] for name in left} == {"8,036", "2,009"}
     assert Counter(left.values()) == {

@@ -8,6 +8,7 @@ import pytest
 from resnet_jax.cluster.child import ChildDied
 from resnet_jax.errors import RunError
 from resnet_jax.gpu.devices import HopperCard, data_mesh, hopper_card
+from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import reference
 from resnet_jax.kernels.hopper.table import TileTable
 from resnet_jax.kernels.hopper.tiles import Shape
@@ -91,11 +92,12 @@ def test_the_comparison_passes_rounding_and_finds_one_wrong_kernel(monkeypatch):
     monkeypatch.setattr(hopper_check, "_DEPTHS", (1,))
     monkeypatch.setattr(hopper_check, "_BATCH", 2)
 
-    def fault_with(run):
+    def fault_with(stand_in):
         def layers(self, folds, axis):
-            return HopperLayers(folds, axis, run=run)
+            return HopperLayers(folds, axis, run=Runner(lambda shape: None, 1))
 
         monkeypatch.setattr(HopperPlan, "layers", layers)
+        monkeypatch.setattr(Runner, "__call__", staticmethod(stand_in))
         return hopper_check.compare(LARGE, "tf32")
 
     def half_of_the_rows(fusion, operands):
@@ -109,11 +111,11 @@ def test_the_comparison_passes_rounding_and_finds_one_wrong_kernel(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("passes", [LARGE.passes, ()], ids=["large", "small"])
-def test_this_card_passes_in_a_subprocess(passes, monkeypatch, caplog):
+@pytest.mark.parametrize("small", [False, True], ids=["large", "small"])
+def test_this_card_passes_in_a_subprocess(small, monkeypatch, caplog):
     if not hopper_card(device := jax.devices()[0]):
         pytest.skip("needs a Hopper card")
     monkeypatch.setattr(hopper_check, "CHECKED", set())
     monkeypatch.setattr(hopper_check, "_compare_here", lambda *_: "no subprocess")
-    plan = dataclasses.replace(LARGE, passes=passes)
+    plan = dataclasses.replace(LARGE, small=small)
     assert hopper_check.kernels_are_sound(plan, "bf16", device), caplog.text

@@ -70,7 +70,7 @@ def test_a_pooled_norm_over_two_devices_has_the_gradient_of_the_whole_batch():
     scale, bias = np.float32([1.5, -1]), np.float32([0.2, 0.1])
 
     def shared(x):
-        y, _ = pool.norm_relu_max_pool(x, scale, bias, window=window, epsilon=1e-5, axis="devices")
+        y, _ = pool.norm_relu_pool(x, scale, bias, window=window, epsilon=1e-5, axis="devices")
         return jnp.square(y).sum()
 
     def whole(x):

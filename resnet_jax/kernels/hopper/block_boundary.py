@@ -26,11 +26,13 @@ from resnet_jax.kernels.hopper.norm import rows_of
 from resnet_jax.kernels.hopper.tiles import takes_a_quarter
 from resnet_jax.kernels.norm import (
     Moments,
+    average,
     batch_norm_reference,
     moments_from_sums,
-    average,
     widen,
 )
+
+_HALVES_FROM = 512
 
 Layer = tuple[Array, Array, Array]
 """A 1x1 convolution's weights `[in, out]`, and its norm's scale and bias."""
@@ -88,11 +90,23 @@ def prepare(
     results, folds = _centre(run, block, batch, centres), []
     for (weights, *affine), centre, done in zip(layers, centres, results, strict=True):
         total, products = average((done.sums[0], done.outer), axis)
-        layer = folding.Layer(weights, fold.project(products, weights), total)
+        layer = folding.Layer(weights, _project(products, weights, narrow.dtype), total)
         forward = folding.forward if _in_cuda(run, layer) else folding.forward_reference
         folds.append((layer, forward(len(done.value), narrow.dtype, layer, centre, *affine)))
     pending = Pending(block, batch, centres, tuple(done.value for done in results), tuple(folds))
     return pending, [Moments(folded.mean, folded.var) for _, folded in folds]
+
+
+def _project(products: Array, weights: Array, dtype: Any) -> Array:
+    """`fold.project`. Tensor cores do a large one, on the high and low halves of both sides."""
+    if len(products) < _HALVES_FROM or jnp.dtype(dtype).itemsize > 2:
+        return fold.project(products, weights)
+
+    def halves(x: Array, *order: int) -> Array:
+        high = jax.lax.reduce_precision(x, 8, 7)
+        return jnp.concatenate([(high, x - high)[half] for half in order]).astype(jnp.bfloat16)
+
+    return fusions.transposed_matmul(halves(products, 0, 0, 1), halves(weights, 0, 1, 0))
 
 
 def _in_cuda(run: Runner, layer: folding.Layer) -> bool:
@@ -104,14 +118,14 @@ def _centre(run: Runner, block: Block, batch: Moments, centres: tuple[Array, ...
     (narrow, scale, bias, shortcut, _), batch, centres = jax.lax.stop_gradient(
         (block, batch, centres)
     )
-    kernels = (
-        (fusions.ACTIVATE_CENTRE, narrow, norm.constants(batch, scale, bias)),
-        (fusions.CENTRE, shortcut, ()),
-    )
-    return [
-        run(fusion, Operands(addend=rows_of(x), vectors=(*vectors, centre)))
-        for (fusion, x, vectors), centre in zip(kernels, centres, strict=False)
-    ]
+    vectors = (*norm.constants(batch, scale, bias), centres[0])
+    results = [run(fusions.ACTIVATE_CENTRE, Operands(addend=rows_of(narrow), vectors=vectors))]
+    if len(centres) > 1:
+        operands = Operands(addend=rows_of(shortcut), vectors=centres[1:])
+        # A wider shortcut is strided, and XLA centres it in the pass that picks out its pixels.
+        strided = shortcut.shape[-1] > narrow.shape[-1]
+        results.append((fusions.reference if strided else run)(fusions.CENTRE, operands))
+    return results
 
 
 def finish(
@@ -179,7 +193,9 @@ def _backward(
     apart = jax.lax.optimization_barrier(back.value)  # or XLA copies both inputs into one matrix
     outers = (back.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
     each = zip(pending.folds, centred, outers, strict=True)
-    dlayers, (operands, *skip) = zip(*(_unfold(run, axis, back, *f, *rest) for f, *rest in each), strict=True)
+    dlayers, (operands, *skip) = zip(
+        *(_unfold(run, axis, back, *f, *rest) for f, *rest in each), strict=True
+    )
 
     dshortcut = run(fusions.SHORTCUT_BACK, *skip).value if skip else back.value
     x, constants = rows_of(block.narrow), norm.constants(pending.batch, block.scale, block.bias)

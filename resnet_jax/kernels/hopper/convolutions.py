@@ -56,7 +56,13 @@ _stem.defvjp(_stem_forward, _stem_backward)
 
 
 def norm_relu_conv(
-    run: Runner, axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array, kernel: Array
+    run: Runner,
+    axis: str | None,
+    x: Array,
+    batch: Moments,
+    scale: Array,
+    bias: Array,
+    kernel: Array,
 ) -> tuple[Array, Moments]:
     """The 3x3 convolution of `norm.activate`, and its output's moments, which have no gradient."""
     return _with_moments(*_normed(run, axis, x, batch, scale, bias, kernel), axis)
@@ -75,7 +81,13 @@ def _with_moments(y: Array, sums: conv.Sums, axis: str | None) -> tuple[Array, M
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _normed(
-    run: Runner, axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array, kernel: Array
+    run: Runner,
+    axis: str | None,
+    x: Array,
+    batch: Moments,
+    scale: Array,
+    bias: Array,
+    kernel: Array,
 ) -> tuple[Array, conv.Sums]:
     forward = run.either(conv.forward, conv.forward_reference)
     return forward(x, norm.constants(batch, scale, bias), kernel)

@@ -65,6 +65,8 @@ class Fusion:
     stores: bool = True
     makes_mask: bool = False
     gram: bool = False
+    upwards: bool = False
+    """It starts at the last rows, which the kernel before it has left in the L2 cache."""
 
 
 def _same(x: Array, *_: Array) -> Array:
@@ -94,21 +96,24 @@ def _norm_back(
     return (_gate(dy, x, mean, gain, bias) - (x - mean) * slope - offset) * gain
 
 
-MOMENTS = Fusion("moments", _same, (_same, _square), stores=False)
+MOMENTS = Fusion("moments", _same, (_same, _square), stores=False, upwards=True)
 NARROW = Fusion("narrow", _same, (_same, _square))
-ACTIVATE = Fusion("activate", _activate)
+ACTIVATE = Fusion("activate", _activate, upwards=True)
 CENTRE = Fusion("centre", lambda x, centre: x - centre, (_same,), gram=True)
 ACTIVATE_CENTRE = Fusion(
     "activate_centre", lambda x, *v: _activate(x, *v[:3]) - v[3], (_same,), gram=True
 )
-WIDEN = Fusion("widen", lambda x, bias: jnp.maximum(x + bias, 0), makes_mask=True)
+WIDEN = Fusion("widen", lambda x, bias: jnp.maximum(x + bias, 0), makes_mask=True, upwards=True)
 
 NARROW_BACK = Fusion("narrow_back", _same, (_same,))
 WIDEN_BACK = Fusion(
-    "widen_back", lambda dy, x, *v: _gate(dy + v[3], x, *v[:3]), (_times_deviation, _same)
+    "widen_back",
+    lambda dy, x, *v: _gate(dy + v[3], x, *v[:3]),
+    (_times_deviation, _same),
+    upwards=True,
 )
-SHORTCUT_BACK = Fusion("shortcut_back", lambda dy, row: dy + row)
-NORM_SUMS = Fusion("norm_sums", _gate, (_times_deviation, _same), stores=False)
+SHORTCUT_BACK = Fusion("shortcut_back", lambda dy, row: dy + row, upwards=True)
+NORM_SUMS = Fusion("norm_sums", _gate, (_times_deviation, _same), stores=False, upwards=True)
 NORM_BACK = Fusion("norm_back", _norm_back)
 
 FUSIONS = {

@@ -14,7 +14,14 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.hopper.fusions import FUSIONS, NARROW, WORD_BITS, Operands, Results, for_wgmma
+from resnet_jax.kernels.hopper.fusions import (
+    FUSIONS,
+    NARROW,
+    WORD_BITS,
+    Operands,
+    Results,
+    for_wgmma,
+)
 from resnet_jax.kernels.hopper.main_loop import MainLoop
 from resnet_jax.kernels.hopper.tiles import PIECE, SWIZZLE_BYTES, Shape, Tiles
 

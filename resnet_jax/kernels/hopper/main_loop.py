@@ -1,4 +1,4 @@
-"""The fused kernel's main loop: one warpgroup goes down the rows, a tile at a time.
+"""The fused kernel's main loop: one warpgroup goes through the rows, a tile at a time.
 
 It has its own queues of TMA loads, so the warpgroups share no barrier, and one's matmul overlaps
 another's formula. Column sums stay in registers until the end.
@@ -280,7 +280,10 @@ class MainLoop:
         return pl.ds(step * self.step_depth, self.step_depth)
 
     def _nominal_row(self, index: Array) -> Array:
-        return (index * self.all_warpgroups + self.global_group) * self.tiles.rows
+        tile = index * self.all_warpgroups + self.global_group
+        if self.fusion.upwards:
+            tile = pl.cdiv(self.shape.rows, self.tiles.rows) - 1 - tile
+        return tile * self.tiles.rows
 
     def _rows(self, index: Array) -> Any:
         """A last tile that would stick out moves up instead, and writes some rows a second time."""

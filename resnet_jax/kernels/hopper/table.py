@@ -97,8 +97,7 @@ class TileTable:
 
     def measured(self, shape: Shape, within: float = _NEAR) -> KernelTime | None:
         same = (p for p in self.passes if p.shape.fusion == shape.fusion)  # a quick first sieve
-        size = {"rows": shape.rows, "line": shape.line}
-        alike = [p for p in same if dataclasses.replace(p.shape, **size) == shape]
+        alike = [p for p in same if _kind(p.shape) == _kind(shape)]
         nearest = _nearest([p.shape.rows for p in alike], shape.rows, within)
         return None if nearest is None else alike[nearest]
 
@@ -190,6 +189,11 @@ def _for_this_jax(table: TileTable) -> TileTable:
     """Which of two steps is faster depends on XLA's version, and the best tiles hardly do."""
     same = table.jax.split(".")[:2] == jax.__version__.split(".")[:2]
     return table if same else dataclasses.replace(table, steps=())
+
+
+def _kind(shape: Shape) -> Shape:
+    """Without its size."""
+    return dataclasses.replace(shape, rows=0, line=bool(shape.line))
 
 
 def _file_name(card: str) -> str:

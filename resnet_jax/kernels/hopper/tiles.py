@@ -176,6 +176,8 @@ def fits(shape: Shape, tiles: Tiles) -> bool:
         return False
     if min(shape.line, tiles.rows) // 2 > PIECE - 8:  # a tile's part of a quarter addend
         return False
+    if shape.line and shape.left:  # measured slower than apart
+        return False
     whole_rows = tiles.columns == shape.columns
     # A last tile that overlaps the one before would count twice, and TF32 cannot be transposed.
     if shape.left and (shape.rows % tiles.rows or shape.itemsize > 2):
@@ -217,6 +219,7 @@ def _registers(shape: Shape, tiles: Tiles) -> int:
     accumulator = tiles.rows * max(tiles.columns * bool(shape.depths), shape.next_columns)
     sums = PIECE * (tiles.columns * len(FUSIONS[shape.fusion].terms) + 2 * shape.next_columns)
     held = (accumulator + sums + shape.left * tiles.columns) // 128
+    held += tiles.rows * 3 // 4 * bool(shape.line)  # the matrix that spreads a quarter addend
     return held + _REGISTERS_A_VECTOR * shape.vectors + _WORKING_REGISTERS
 
 
@@ -255,6 +258,7 @@ def _cost(shape: Shape, tiles: Tiles) -> float:
         # Shared memory feeds a narrow tile's tensor cores too slowly, more so while weights arrive.
         feeding = 22 / tiles.columns + 19 / tiles.rows * (not tiles.resident)
         limits.append(shape.flops * shape.itemsize / 16e8 * (1 + feeding))
+        limits.append(shape.rows * shape.columns / tiles.columns / 1e4 * bool(shape.line))
         pieces = tiles.rows * tiles.columns / PIECE**2
         one_tile = steps * (0.05 + 0.73 / (tiles.stages - 1)) + 0.4 * pieces
         count = shape.rows * shape.columns / (tiles.rows * tiles.columns)

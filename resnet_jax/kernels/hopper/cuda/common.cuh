@@ -9,12 +9,13 @@ constexpr int CORE = 8 * CHUNK;  // a core matrix is eight such rows, side by si
 
 __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-// An operand in shared memory, without a swizzle, so that it may start at any chunk. The strides
-// are those from one core matrix to the next, along the summed axis and across it.
+// An operand in shared memory. The strides are those from one core matrix to the next, along the
+// summed axis and across it. Without a swizzle, it may start at any chunk.
 struct Operand {
     unsigned long long descriptor;
-    __device__ Operand(const void* start, unsigned long long along, unsigned long long across)
-        : descriptor(shared_address(start) >> 4 | along >> 4 << 16 | across >> 4 << 32) {}
+    __device__ Operand(const void* start, unsigned long long along, unsigned long long across,
+                       unsigned long long swizzled = false)
+        : descriptor(shared_address(start) >> 4 | along >> 4 << 16 | across >> 4 << 32 | swizzled << 62) {}
     __device__ unsigned long long at(int bytes) const { return descriptor + (bytes >> 4); }
 };
 

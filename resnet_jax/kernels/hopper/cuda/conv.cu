@@ -4,21 +4,22 @@
 // tile lies in shared memory once, with its halo: each of the nine taps only starts elsewhere in it.
 #include "common.cuh"
 
-constexpr int COLUMNS = 8;
+constexpr int COLUMNS = 8, PIXEL = CHUNKS * CHUNK;
 constexpr int ACROSS = divide_up(WIDTH, COLUMNS), DOWN = divide_up(HEIGHT, ROWS);
 constexpr int TILES = BATCH * DOWN * ACROSS;
 constexpr int WEIGHT_BYTES = 9 * CHANNELS * CHUNKS * CHUNK;
 
-// Pixels as [row][chunk][column], with a spare column, which spreads a pixel over all the banks.
+// A pixel is one swizzled row of an operand. The swizzle follows the address, so an operand may
+// start at any pixel.
 template <int HALO>
 struct Buffer {
-    static constexpr int RUN = (COLUMNS + 2 * HALO + 1) * CHUNK, LINE = CHUNKS * RUN;
-    static constexpr int BYTES = (ROWS + 2 * HALO) * LINE;
+    static constexpr int LINE = (COLUMNS + 2 * HALO) * PIXEL, BYTES = (ROWS + 2 * HALO) * LINE;
     char* start;
     __device__ uint4& at(int row, int column) const {
-        const int chunk = thread_index() % CHUNKS;
-        return *(uint4*)(start + (row + HALO) * LINE + chunk * RUN + (column + HALO) * CHUNK);
+        char* pixel = start + (row + HALO) * LINE + (column + HALO) * PIXEL;
+        return ((uint4*)pixel)[(thread_index() ^ shared_address(pixel) / PIXEL) % CHUNKS];
     }
+    __device__ Operand operand() const { return {start, LINE, LINE, true}; }
 };
 
 struct Tile {
@@ -97,22 +98,31 @@ __device__ void copy_with_halo(const Buffer<1>& to, const uint4* from, const Til
     });
 }
 
+// Has the L2 cache fetch a tile. Its halo comes with its neighbours.
+__device__ void look_ahead(const uint4* from, int number) {
+    const Tile tile(number);
+    for (int pixel = thread_index() % WARPGROUP; pixel < ROWS * COLUMNS; pixel += WARPGROUP)
+        if (number < TILES && tile.has(pixel / COLUMNS, pixel % COLUMNS))
+            prefetch(from + (tile.index(pixel / COLUMNS, pixel % COLUMNS) & -CHUNKS));
+}
+
 #ifndef HOPPER_WGMMA_CONV_KERNEL_BACK
 // Each warpgroup takes its own tiles through loading, products and storing, so that the three
 // overlap. They share the weights.
 class Convolution {
     static constexpr int PITCH = (CHUNKS + 1) * CHUNK;  // of a finished pixel
-    static constexpr int GROUPS = THREADS / WARPGROUP;
-    static_assert(WEIGHT_BYTES + GROUPS * Buffer<1>::BYTES == SHARED_BYTES, "see conv.py");
     const int group = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0);
 
   public:
+    static constexpr int GROUPS = THREADS / WARPGROUP;
+    static_assert(WEIGHT_BYTES + GROUPS * Buffer<1>::BYTES == SHARED_BYTES, "see conv.py");
     const Buffer<1> input{shared + WEIGHT_BYTES + group * Buffer<1>::BYTES};
     float sums[2][8] = {};
 
     template <class Work>
-    __device__ void run(const uint4* weights, float* all_sums, Work work) {
+    __device__ void run(const uint4* source, const uint4* weights, float* all_sums, Work work) {
         copy_block(shared, weights, WEIGHT_BYTES);
+        look_ahead(source, blockIdx.x + BLOCKS * group);
         await_copies();
         __syncthreads();
         for (int n = blockIdx.x + BLOCKS * group; n < TILES; n += BLOCKS * GROUPS) work(n);
@@ -123,16 +133,15 @@ class Convolution {
 
     // The result takes the place of the input.
     __device__ void convolve() const {
-        const Operand weights = weights_at(shared), pixels(input.start, input.RUN, input.LINE);
+        const Operand weights = weights_at(shared), pixels = input.operand();
         float y[PRODUCT_N / 2];
         await_copies();
         sync();
         begin_products();
 #pragma unroll
         for (int step = 0; step < 36; step++) {
-            const int tap = step / 4, shift = tap / 3 * input.LINE + tap % 3 * CHUNK;
-            const int chunk = step % 4 * 2;
-            product<false>(y, weights.at(step * WEIGHT_STEP), pixels.at(shift + chunk * input.RUN), step);
+            const int tap = step / 4, shift = tap / 3 * input.LINE + tap % 3 * PIXEL;
+            product<false>(y, weights.at(step * WEIGHT_STEP), pixels.at(shift + step % 4 * 2 * CHUNK), step);
         }
         await_products();
         settle(y);
@@ -172,11 +181,12 @@ class Convolution {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_wgmma_conv(const uint4* x, const float* norm, const uint4* weights, uint4* y, float* sums) {
     Convolution own;
-    own.run(weights, sums, [&](int number) {
+    own.run(x, weights, sums, [&](int number) {
         Registers<WARPGROUP, 1> raw;
         raw.load(x, number);
         own.sync();
         raw.activate(own.input, number, norm);
+        look_ahead(x, number + BLOCKS * own.GROUPS);
         own.convolve();
         own.sync();
         const Tile tile(number);
@@ -199,9 +209,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_wgmma_conv_back(const uint4* dy, const uint4* x, const float* vectors, const uint4* weights,
                        uint4* gated, float* sums) {
     Convolution own;
-    own.run(weights, sums, [&](int number) {
+    own.run(dy, weights, sums, [&](int number) {
         own.sync();
         copy_with_halo<WARPGROUP>(own.input, dy, number);
+        look_ahead(x, number);
         own.convolve();
         const Tile tile(number);
         Registers<WARPGROUP, 0> raw;
@@ -248,12 +259,11 @@ hopper_wgmma_conv_kernel_back(const uint4* dy, const uint4* x, const float* norm
             raw.load(x, next);
             copy_with_halo<THREADS>(grads(stage ^ 1), dy, next);
         }
-        const Operand a(inputs(stage).start, Buffer<0>::LINE, Buffer<0>::RUN);
-        const Operand b(grads(stage).start + group * CHUNK, Buffer<1>::LINE, Buffer<1>::RUN);
+        const Operand a = inputs(stage).operand(), b = grads(stage).operand();
         begin_products();
 #pragma unroll
         for (int row = 0; row < ROWS; row += 2)
-            product<true>(d, a.at(row * Buffer<0>::LINE), b.at(row * Buffer<1>::LINE), true);
+            product<true>(d, a.at(row * Buffer<0>::LINE), b.at(row * Buffer<1>::LINE + group * PIXEL), true);
         if (next < TILES) raw.activate(inputs(stage ^ 1), next, norm);
         await_products();
         settle(d);

@@ -93,7 +93,7 @@ def _tile_rows(x: Array) -> int:
 
 
 def _buffer_bytes(rows: int, halo: int) -> int:
-    return (rows + 2 * halo) * 8 * (_COLUMNS + 2 * halo + 1) * CHUNK_BYTES
+    return (rows + 2 * halo) * (_COLUMNS + 2 * halo) * 8 * CHUNK_BYTES
 
 
 def _kernel(name: str, multiprocessors: int, x: Array, columns: int, shared: int) -> ptx.Kernel:

@@ -6,7 +6,7 @@
 #define EXPANDED(...) TEXT(__VA_ARGS__)
 #define HALF EXPANDED(HALF_TYPE)
 
-extern __shared__ __align__(128) char shared[];
+extern __shared__ __align__(1024) char shared[];
 
 __device__ inline unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 

@@ -60,7 +60,9 @@ def forward_reference(
     return Folded(folded, bias, offset + vector_matmul(centre, weights), var, gain, offset)
 
 
-def forward(rows: int, dtype: Any, layer: Layer, centre: Array, scale: Array, bias: Array) -> Folded:
+def forward(
+    rows: int, dtype: Any, layer: Layer, centre: Array, scale: Array, bias: Array
+) -> Folded:
     inputs, outputs = layer.weights.shape
     results = (jax.ShapeDtypeStruct((outputs, inputs), dtype), *[floats(outputs)] * 5)
     launch = _kernel("hopper_fold", rows, dtype, layer, outputs // 8, inputs)
@@ -108,8 +110,10 @@ def input_backward(
     return ptx.call(launch, results, layer.weights, folded.gain, dbias, square, layer.total)
 
 
-def _kernel(name: str, rows: int, dtype: Any, layer: Layer, blocks: int, threads: int) -> ptx.Kernel:
+def _kernel(
+    name: str, rows: int, dtype: Any, layer: Layer, blocks: int, threads: int
+) -> ptx.Kernel:
     inputs, outputs = layer.weights.shape
-    sizes = {"INPUTS": inputs, "OUTPUTS": outputs, "ELEMENT_BYTES": jnp.dtype(dtype).itemsize}
-    constants = {**sizes, "ROWS": rows, "EPSILON": str(EPSILON), **launching.half_type(dtype)}
-    return ptx.Kernel(SOURCE, name, constants, blocks, threads)
+    constants = {"INPUTS": inputs, "OUTPUTS": outputs, "ROWS": rows}
+    macros = {**constants, "EPSILON": str(EPSILON), **launching.type_macros(dtype)}
+    return ptx.Kernel(SOURCE, name, macros, blocks, threads)

@@ -20,16 +20,17 @@ def is_half(dtype: Any) -> bool:
     return jnp.dtype(dtype).name in _HALF_TYPES
 
 
-def half_type(dtype: Any) -> dict[str, str]:
-    """A kernel that computes in float32 does not use it."""
-    return {"HALF_TYPE": _HALF_TYPES.get(jnp.dtype(dtype).name, "bf16")}
+def type_macros(dtype: Any) -> dict[str, int | str]:
+    """A kernel in float32 has no use for its half type."""
+    dtype = jnp.dtype(dtype)
+    return {"ELEMENT_BYTES": dtype.itemsize, "HALF_TYPE": _HALF_TYPES.get(dtype.name, "bf16")}
 
 
 def product_macros(columns: int, dtype: Any) -> dict[str, int | str]:
     """For `product` of `device.cuh`: inline assembly must spell out each of its registers."""
     count = columns // 2
     return {
-        **half_type(dtype),
+        **type_macros(dtype),
         "PRODUCT_N": columns,
         "PRODUCT_PLACES": f'"{",".join(f"%{index}" for index in range(count))}"',
         "PRODUCT_OPERANDS": ",".join(f'"+f"(d[{index}])' for index in range(count)),

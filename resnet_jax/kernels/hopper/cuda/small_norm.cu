@@ -1,30 +1,12 @@
 // A BatchNorm with its shortcut and ReLU, in one launch each way. A cluster of blocks takes a strip
 // of the channels, and holds all its rows in registers while it adds up the sums.
-#include "device.cuh"
+#include "chunks.cuh"
 
-constexpr int VALUES = 16 / ELEMENT_BYTES;  // of a chunk, of which a strip is ACROSS wide
+// A strip is ACROSS chunks wide.
 constexpr int LANES = THREADS / ACROSS, DEPTH = (ROWS + CLUSTER * LANES - 1) / (CLUSTER * LANES);
 constexpr float SHARE = 1.0 / ROWS;
 
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 #define CHUNK (blockIdx.x / CLUSTER * ACROSS + threadIdx.x % ACROSS)
-
-struct alignas(16) Chunk {
-    unsigned words[4];
-    __device__ float operator[](int c) const {
-        return ELEMENT_BYTES == 2 ? unpack(words[c / 2], c % 2) : __uint_as_float(words[c]);
-    }
-    __device__ static Chunk of(const float (&v)[VALUES]) {
-        Chunk chunk;
-        EACH(i, 4) chunk.words[i] = ELEMENT_BYTES == 2 ? pack(v[2 * i], v[2 * i + 1]) : __float_as_uint(v[i]);
-        return chunk;
-    }
-};
-
-struct alignas(16) Vector {
-    float values[VALUES];
-    __device__ float operator[](int c) const { return values[c]; }
-};
 
 // The thread's share of a matrix. Rows past the end are zeros.
 struct Column {

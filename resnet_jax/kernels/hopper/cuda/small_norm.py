@@ -63,9 +63,13 @@ def _kernel(name: str, x: Array, relu: bool, shortcut: bool) -> ptx.Kernel:
     (rows, channels), itemsize = x.shape, jnp.dtype(x.dtype).itemsize
     across, cluster = _layout(rows, chunks := channels * itemsize // CHUNK_BYTES)
     constants = {
-        **{"ROWS": rows, "CHANNELS": channels, "ELEMENT_BYTES": itemsize, "CLUSTER": cluster},
+        **{"ROWS": rows, "CHANNELS": channels, "CLUSTER": cluster},
         **{"ACROSS": across, "RELU": int(relu), "SHORTCUT": int(shortcut)},
-        **{"EPSILON": str(EPSILON), "UNBIASED": str(_unbiased(x)), **launching.half_type(x.dtype)},
+        **{
+            "EPSILON": str(EPSILON),
+            "UNBIASED": str(_unbiased(x)),
+            **launching.type_macros(x.dtype),
+        },
     }
     shared = 8 * CHUNK_BYTES * across // itemsize * (cluster + _THREADS // 32)
     blocks = chunks // across * cluster

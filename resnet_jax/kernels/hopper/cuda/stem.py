@@ -85,7 +85,7 @@ def _convolve(images: Array, kernel: Array) -> Array:
 
 def _rounded(kernel: Array, dtype: Any) -> Array:
     """XLA would drop a cast there and back."""
-    return jax.lax.reduce_precision(kernel, (info := jnp.finfo(dtype)).nexp, info.nmant)
+    return widen(jax.lax.optimization_barrier(kernel.astype(dtype)))
 
 
 def _pixels(images: Array) -> int:
@@ -116,5 +116,8 @@ def _kernel(name: str, multiprocessors: int, images: Array) -> ptx.Kernel:
     strip = math.ceil(height // 4 / strips)
     constants = {"BATCH": batch, "HEIGHT": height // 2, "WIDTH": width // 2, "STRIP": strip}
     macros = constants | launching.product_macros(pixels, images.dtype)
-    blocks, flops = min(resident * multiprocessors, batch * strips), images.size * 49 * CHANNELS // 2
+    blocks, flops = (
+        min(resident * multiprocessors, batch * strips),
+        images.size * 49 * CHANNELS // 2,
+    )
     return ptx.Kernel(SOURCE, name, macros, blocks, WARPGROUP, shared(strip), flops)
