@@ -75,6 +75,7 @@ static void await_copies() {
     emulator::copies[threadIdx.x].clear();
 }
 
+static void publish() {}
 static void prefetch(const void*) {}
 static void begin_products() {}
 template <int N>

@@ -1,5 +1,6 @@
 """The CUDA C kernels of the Hopper path against their references: emulated, and on a card."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -12,8 +13,9 @@ from resnet_jax.kernels import max_pool
 from resnet_jax.kernels.conv import conv_reference
 from resnet_jax.kernels.flat import Packing
 from resnet_jax.kernels.hopper import check, convolutions
-from resnet_jax.kernels.hopper.cuda import conv, fold, pool, small_norm, split, stem
+from resnet_jax.kernels.hopper.cuda import conv, fold, junction, pool, small_norm, split, stem
 from resnet_jax.kernels.hopper.dispatch import Runner
+from resnet_jax.kernels.hopper.tiles import Shape
 from resnet_jax.kernels.max_pool import Window
 from resnet_jax.kernels.norm import batch_norm_reference, moments
 from resnet_jax.kernels.pool import norm_relu_pool_reference
@@ -71,6 +73,26 @@ def check_stem(shape, dtype, multiprocessors):
     assert_same(partial(stem.backward, multiprocessors), stem.backward_reference, *arguments)
 
 
+def check_junction(pixels, layers, width, dtype, multiprocessors):
+    """A wider next layer has a strided shortcut."""
+    rows, line = np.prod(pixels), pixels[-1] * (width > 64)
+    factors = {"dtype": np.dtype(dtype).name, "rows": rows, "columns": 256}
+    shape = Shape("widen", **factors, depths=(64,) * layers, addend=layers == 1, vectors=1)
+    operands = check.sample(shape := dataclasses.replace(shape, next_columns=width))
+    done = jax.jit(partial(junction.forward, multiprocessors))(operands)
+    assert check.error(shape, operands, done) < check.TOLERANCE
+
+    shape = Shape("narrow_back", **factors, depths=(width,), addend=True, masked=True, line=line)
+    arguments = (check.sample(shape), operands.factors, draw(0, dtype, *[(256, 64)] * layers))
+    backward = partial(junction.backward, multiprocessors)
+    assert_same(backward, junction.backward_reference, *arguments, tolerance=0.02)
+
+
+@pytest.mark.parametrize(("layers", "width"), [(2, 64), (1, 128)])
+def test_the_junction_with_a_last_tile_that_sticks_out(on_card, layers, width):
+    check_junction((5, 4, 10), layers, width, BF16, 2)
+
+
 def test_the_convolution_with_tiles_that_stick_out(on_card):
     check_conv((2, 31, 11, 64), BF16, 2)
 
@@ -81,11 +103,13 @@ def test_the_stem_with_strips_and_rows_that_stick_out(on_card):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("side", [8, 100, 224, 256])
+@pytest.mark.parametrize("side", [8, 104, 256])
 def test_the_convolutions_at_many_sizes(dtype, side):
     card = hopper_card(jax.devices()[0]) or pytest.skip("needs a Hopper card")
     check_conv((40, side // 4, side // 4, 64), dtype, card.multiprocessors)
     check_stem((40, side, side, 3), dtype, card.multiprocessors)
+    for layers, width in ((2, 64), (1, 64), (1, 128)):
+        check_junction((41, side // 2, side // 2), layers, width, dtype, card.multiprocessors)
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])

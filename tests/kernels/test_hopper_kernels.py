@@ -215,6 +215,13 @@ def test_block_boundary_algebra_is_exact(projected, stride):
     assert_same_function(fused, partial(plainly, stride=stride), *arguments)
 
 
+@pytest.mark.parametrize("projected", [False, True])
+def test_the_algebra_of_a_first_stages_junction_is_exact(monkeypatch, projected):
+    monkeypatch.setattr(block_boundary.junction, "fits", lambda *_: True)
+    fused = partial(through, Runner(lambda shape: None, 1))
+    assert_same_function(fused, plainly, *boundary_arguments((3, 5, 8), 6, projected))
+
+
 def test_a_strided_shortcuts_gradient_reaches_the_kernel_without_its_zeros():
     arguments, met = boundary_arguments((8, 6, 10), 6, False, jnp.bfloat16), {}
     fused = partial(through, Runner(met.setdefault, 1), stride=2)

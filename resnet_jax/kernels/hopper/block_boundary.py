@@ -20,6 +20,7 @@ from resnet_jax.kernels import fold
 from resnet_jax.kernels.conv import subsample
 from resnet_jax.kernels.hopper import fusions, norm
 from resnet_jax.kernels.hopper.cuda import fold as folding
+from resnet_jax.kernels.hopper.cuda import junction
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import Operands
 from resnet_jax.kernels.hopper.norm import rows_of
@@ -159,7 +160,10 @@ def _forward(
         vectors=(sum((each.bias for each in others), first.bias),),
         next_weights=next_weights,
     )
-    done = run(fusions.WIDEN, operands)
+    if junction.fits(pending.centred, len(first.bias), next_weights):
+        done = run.either(junction.forward, junction.forward_reference)(operands)
+    else:
+        done = run(fusions.WIDEN, operands)
     saved = (pending, next_weights, done.value, done.mask)
     wide = subsample(done.value.reshape(*block.narrow.shape[:-1], -1), stride)
     return (wide, done.next_value, done.next_sums), saved
@@ -188,14 +192,16 @@ def _backward(
     if next_weights is not None and dnarrow is not None:
         operands = operands._replace(factors=(dnarrow,), weights=next_weights.T)
         dnext_weights = fusions.transposed_matmul(wide, dnarrow)
-    back = run(fusions.NARROW_BACK, operands)
-
-    apart = jax.lax.optimization_barrier(back.value)  # or XLA copies both inputs into one matrix
-    outers = (back.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
-    each = zip(pending.folds, centred, outers, strict=True)
-    dlayers, (operands, *skip) = zip(
-        *(_unfold(run, axis, back, *f, *rest) for f, *rest in each), strict=True
-    )
+    if junction.fits(centred, wide.shape[1], next_weights):
+        backward = run.either(junction.backward, junction.backward_reference)
+        back = backward(operands, centred, [folded.weights for _, folded in pending.folds])
+    else:
+        done = run(fusions.NARROW_BACK, operands)
+        apart = jax.lax.optimization_barrier(done.value)  # or XLA copies both inputs into one
+        outers = (done.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
+        back = junction.Gradient(done.value, done.sums[0], outers)
+    each = (_unfold(run, axis, pending, back, index) for index in range(len(centred)))
+    dlayers, (operands, *skip) = zip(*each, strict=True)
 
     dshortcut = run(fusions.SHORTCUT_BACK, *skip).value if skip else back.value
     x, constants = rows_of(block.narrow), norm.constants(pending.batch, block.scale, block.bias)
@@ -213,23 +219,21 @@ _finish.defvjp(_forward, _backward)
 
 
 def _unfold(
-    run: Runner,
-    axis: str | None,
-    back: fusions.Results,
-    layer: folding.Layer,
-    folded: folding.Folded,
-    centred: Array,
-    outer: Array,
+    run: Runner, axis: str | None, pending: Pending, back: junction.Gradient, index: int
 ) -> tuple[Layer, Operands]:
     """A layer's gradient, and the one matmul that gives its input's by all paths."""
+    (layer, folded), centred = pending.folds[index], pending.centred[index]
     kernels = (folding.backward, folding.input_backward)
     references = (folding.backward_reference, folding.input_backward_reference)
     of_weights, of_input = kernels if _in_cuda(run, layer) else references
-    rows, (dbias,) = len(centred), back.sums
-    dweights, dscale, pulled = of_weights(rows, layer, folded, outer, dbias)
+    rows, dbias = len(centred), back.total
+    dweights, dscale, pulled = of_weights(rows, layer, folded, back.outers[index], dbias)
     shared = average((fusions.transposed_matmul(pulled, folded.weights), dbias), axis)
     both, row = of_input(rows, layer, folded, *shared)
-    return (dweights, dscale, dbias), Operands((back.value, centred), both.T, vectors=(row,))
+    operands = Operands((back.value, centred), both.T, vectors=(row,))
+    if back.directs:
+        operands = Operands((centred,), both.T[len(dbias) :], back.directs[index], vectors=(row,))
+    return (dweights, dscale, dbias), operands
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -29,6 +29,10 @@ struct Fragment {
     __device__ Fragment() : pair(thread_index() % WARPGROUP / 4), quad(thread_index() % 4) {}
 };
 
+__device__ inline float channel(const uint4& x, int c) {
+    return unpack(c < 2 ? x.x : c < 4 ? x.y : c < 6 ? x.z : x.w, c % 2);
+}
+
 __device__ inline void copy_block(void* to, const uint4* from, int bytes) {
     for (int i = threadIdx.x; i < bytes / CHUNK; i += THREADS) copy_async((uint4*)to + i, from + i);
 }

@@ -65,13 +65,10 @@ struct Norm {
             shift[c] = own[2 * CHANNELS + c] - mean[c] * gain[c];
         }
     }
-    __device__ float operator()(const uint4& x, int c) const { return of(x, c) * gain[c] + shift[c]; }
+    __device__ float operator()(const uint4& x, int c) const { return channel(x, c) * gain[c] + shift[c]; }
     __device__ uint4 activated(const uint4& x) const {
         const auto two = [&](int c) { return pack_relu((*this)(x, c), (*this)(x, c + 1)); };
         return {two(0), two(2), two(4), two(6)};
-    }
-    __device__ static float of(const uint4& x, int c) {
-        return unpack(c < 2 ? x.x : c < 4 ? x.y : c < 6 ? x.z : x.w, c % 2);
     }
 };
 
@@ -134,7 +131,7 @@ class Convolution {
     // The result takes the place of the input.
     __device__ void convolve() const {
         const Operand weights = weights_at(shared), pixels = input.operand();
-        float y[PRODUCT_N / 2];
+        float y[ROWS * COLUMNS / 2];
         await_copies();
         sync();
         begin_products();
@@ -195,7 +192,7 @@ hopper_wgmma_conv(const uint4* x, const float* norm, const uint4* weights, uint4
             const uint4 chunk = y[tile.index(row, column)] = own.result(row, column);
 #pragma unroll
             for (int c = 0; c < 8; c++) {
-                const float value = Norm::of(chunk, c);
+                const float value = channel(chunk, c);
                 own.sums[0][c] += value, own.sums[1][c] += value * value;
             }
         });
@@ -225,8 +222,8 @@ hopper_wgmma_conv_back(const uint4* dy, const uint4* x, const float* vectors, co
             float g[8];
 #pragma unroll
             for (int c = 0; c < 8; c++) {
-                g[c] = norm(input, c) > 0 ? Norm::of(chunk, c) : 0;
-                own.sums[0][c] += g[c] * (Norm::of(input, c) - norm.mean[c]), own.sums[1][c] += g[c];
+                g[c] = norm(input, c) > 0 ? channel(chunk, c) : 0;
+                own.sums[0][c] += g[c] * (channel(input, c) - norm.mean[c]), own.sums[1][c] += g[c];
             }
             const auto two = [&](int c) { return pack(g[c], g[c + 1]); };
             gated[tile.index(row, column)] = {two(0), two(2), two(4), two(6)};
@@ -245,7 +242,7 @@ hopper_wgmma_conv_kernel_back(const uint4* dy, const uint4* x, const float* norm
     const auto inputs = [](int stage) { return Buffer<0>{shared + stage * STAGE}; };
     const auto grads = [](int stage) { return Buffer<1>{shared + stage * STAGE + Buffer<0>::BYTES}; };
     const int group = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0);
-    float d[PRODUCT_N / 2] = {};
+    float d[3 * CHANNELS / 2] = {};
     Registers<THREADS, 0> raw;
 
     raw.load(x, blockIdx.x);
@@ -271,8 +268,8 @@ hopper_wgmma_conv_kernel_back(const uint4* dy, const uint4* x, const float* norm
     const Fragment own;
     const int row = (blockIdx.x * 3 + group) * CHANNELS + own.pair / 8 * 16 + own.pair % 8;
 #pragma unroll
-    for (int i = 0; i < PRODUCT_N / 2; i += 2) {
-        const int at = (row + i % 4 * 4) * PRODUCT_N + i / 4 * 8 + 2 * own.quad;
+    for (int i = 0; i < 3 * CHANNELS / 2; i += 2) {
+        const int at = (row + i % 4 * 4) * 3 * CHANNELS + i / 4 * 8 + 2 * own.quad;
         *(float2*)(dkernel + at) = {d[i], d[i + 1]};
     }
 }

@@ -100,6 +100,6 @@ def _kernel(name: str, multiprocessors: int, x: Array, columns: int, shared: int
     (batch, height, width, _), rows = x.shape, _tile_rows(x)
     tiles = batch * math.ceil(height / rows) * math.ceil(width / _COLUMNS)
     constants = {"BATCH": batch, "HEIGHT": height, "WIDTH": width, "ROWS": rows}
-    macros = constants | launching.product_macros(columns, x.dtype)
+    macros = constants | launching.product_macros(x.dtype, columns)
     blocks, flops = min(multiprocessors, tiles), 2 * 9 * CHANNELS * x.size
     return ptx.Kernel(SOURCE, name, macros, blocks, _WARPGROUPS * WARPGROUP, shared, flops)

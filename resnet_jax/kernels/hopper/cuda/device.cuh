@@ -62,8 +62,11 @@ __device__ inline void copy_async(void* to, const void* from, bool exists = true
 }
 
 // After this and a barrier, the tensor cores too see what this thread has put into shared memory.
+__device__ inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void await_copies() {
-    asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    publish();
 }
 
 __device__ inline void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
@@ -83,18 +86,18 @@ __device__ inline void settle(float (&d)[N]) {
 
 // `d` [64, N] becomes or, if `adds`, gains `a` [64, 16] times `b` [16, N], across a warpgroup.
 // With `TRANSPOSED`, the 16 bytes of a row in shared memory run along 64 or N, and not along 16.
-#ifdef PRODUCT_N
-template <bool TRANSPOSED>
-__device__ inline void product(float (&d)[PRODUCT_N / 2], unsigned long long a,
-                               unsigned long long b, bool adds) {
-    int flag = adds;
-    asm volatile("{.reg .pred p; setp.ne.b32 p, " PRODUCT_AFTER_2 ", 0;"
-                 "wgmma.mma_async.sync.aligned.m64n" EXPANDED(PRODUCT_N) "k16.f32." HALF "." HALF
-                 " {" PRODUCT_PLACES "}, " PRODUCT_AFTER_0 ", " PRODUCT_AFTER_1 ", p, 1, 1, "
-                 PRODUCT_AFTER_3 ", " PRODUCT_AFTER_3 ";}"
-                 : PRODUCT_OPERANDS
-                 : "l"(a), "l"(b), "r"(flag), "n"(int(TRANSPOSED)));
-}
+#define PRODUCT(N, PLACES, A, B, ADDS, TRANSPOSE, ...)                                           \
+    template <bool TRANSPOSED>                                                                   \
+    __device__ void product(float (&d)[N / 2], unsigned long long a, unsigned long long b,      \
+                            bool adds) {                                                         \
+        asm volatile("{.reg .pred p; setp.ne.b32 p, " ADDS ", 0;"                                \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF             \
+                     " {" PLACES "}, " A ", " B ", p, 1, 1, " TRANSPOSE ", " TRANSPOSE ";}"      \
+                     : __VA_ARGS__                                                               \
+                     : "l"(a), "l"(b), "r"(int(adds)), "n"(int(TRANSPOSED)));                    \
+    }
+#ifdef PRODUCTS
+PRODUCTS(PRODUCT)
 #endif
 
 // As above with N of 56, `a` in registers as an accumulator lies there, and `b` transposed.

@@ -5,7 +5,7 @@
 // itself. A block is one warpgroup, and takes STRIP pooled rows at a time.
 #include "common.cuh"
 
-constexpr int PIXELS = PRODUCT_N;  // WIDTH, the outputs of a row, in whole steps of a product
+constexpr int PIXELS = 16 * divide_up(WIDTH, 16);  // a row's outputs, in whole steps of a product
 constexpr int GROUPS = PIXELS / 8;
 constexpr int LINE = (PIXELS + 3) * CHUNK, LINES = 2 * HEIGHT + 5;  // of a padded image
 constexpr int POOLED_HEIGHT = HEIGHT / 2, POOLED_WIDTH = WIDTH / 2;

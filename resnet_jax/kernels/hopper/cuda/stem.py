@@ -115,7 +115,7 @@ def _kernel(name: str, multiprocessors: int, images: Array) -> ptx.Kernel:
     strips = math.ceil(height // 4 / tallest)
     strip = math.ceil(height // 4 / strips)
     constants = {"BATCH": batch, "HEIGHT": height // 2, "WIDTH": width // 2, "STRIP": strip}
-    macros = constants | launching.product_macros(pixels, images.dtype)
+    macros = constants | launching.product_macros(images.dtype, pixels)
     blocks, flops = (
         min(resident * multiprocessors, batch * strips),
         images.size * 49 * CHANNELS // 2,
