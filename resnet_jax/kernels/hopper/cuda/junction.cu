@@ -6,7 +6,6 @@
 
 constexpr int WIDE = 4, TILE = 64, TILES = divide_up(ROWS, TILE);
 constexpr int ROW = CHUNKS * CHUNK, PANEL = TILE * ROW;
-constexpr int NEXT = 16 * NEXT_PANELS;  // a warpgroup's columns of the following product
 constexpr int NEXT_WEIGHTS = DEPTH * WIDE * PANEL, STAGES = NEXT_WEIGHTS + NEXT_PANELS * WIDE * PANEL;
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
@@ -45,71 +44,74 @@ struct Own {
     const int group = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0);
     const int quad = threadIdx.x % 4, row = threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4;
 
-    // `work` gets each tile once it is there. `fetch` asks for the one after it before that.
-    template <class Fetch, class Work>
-    __device__ void run(const uint4* weights, const uint4* next_weights, Fetch fetch, Work work) const {
-        const auto tile = [](int n, int stage) { return Tile(UPWARDS ? TILES - 1 - n : n, stage); };
+    // For each tile, `finish` takes each pair of the first product, with the addend's, to a word of
+    // the tile. `before` runs once the tile is there, and `after` once it is complete.
+    template <class Fetch, class Before, class Finish, class After>
+    __device__ void run(const uint4* weights, const uint4* next_weights, Fetch fetch, Before before,
+                        Finish finish, After after) const {
+        const auto at = [](int n, int stage) { return Tile(UPWARDS ? TILES - 1 - n : n, stage); };
         load<DEPTH, WIDE * TILE>(shared, weights, [](int row) { return row; });
         // In the order that gives a thread neighbouring columns, which it can store as they are.
         load<WIDE, NEXT_PANELS * TILE>(shared + NEXT_WEIGHTS, next_weights, [](int row) {
-            return row / NEXT * NEXT + row % 8 / 2 * (NEXT / 4) + row % NEXT / 8 * 2 + row % 2;
+            return row / TILE * TILE + row % 8 / 2 * 16 + row % TILE / 8 * 2 + row % 2;
         });
-        fetch(tile(blockIdx.x, 0));
+        fetch(at(blockIdx.x, 0));
         for (int n = blockIdx.x, stage = 0; n < TILES; n += BLOCKS, stage ^= 1) {
+            const Tile tile = at(n, stage);
+            float x[32];
             await_copies();
             __syncthreads();
-            if (n + BLOCKS < TILES) fetch(tile(n + BLOCKS, stage ^ 1));
-            work(tile(n, stage));
+            begin_products();
+            multiply<DEPTH, WIDE>(x, tile.factors, shared);
+            if (n + BLOCKS < TILES) fetch(at(n + BLOCKS, stage ^ 1));
+            before(tile);
+            await_products();
+            settle(x);
+            EACH(i, 16) {
+                unsigned& word = ((unsigned*)chunk_of(tile.wide + group * PANEL, row + i % 2 * 8, i / 2))[quad];
+                if (ADDEND) x[2 * i] += unpack(word, 0), x[2 * i + 1] += unpack(word, 1);
+                word = finish(i % 2, i / 2 * 8, x[2 * i], x[2 * i + 1]);
+            }
+            publish();
+            __syncthreads();
+            after(tile);
         }
         __syncthreads();
     }
 
-    // The first product. `finish` takes each pair of it, with the addend's, to a word of the tile.
-    template <class Finish>
-    __device__ void make(const Tile& tile, Finish finish) const {
-        const Operand a(tile.factors, 0, 8 * ROW, true), b(shared + group * PANEL, 0, 8 * ROW, true);
-        float x[32];
-        begin_products();
-        EACH(step, 4 * DEPTH) {
-            const int along = step % 4 * 2 * CHUNK;
-            product<false>(x, a.at(step / 4 * PANEL + along), b.at(step / 4 * WIDE * PANEL + along), step);
-        }
-        await_products();
-        settle(x);
-        EACH(i, 16) {
-            unsigned& word = ((unsigned*)chunk_of(tile.wide + group * PANEL, row + i % 2 * 8, i / 2))[quad];
-            if (ADDEND) x[2 * i] += unpack(word, 0), x[2 * i + 1] += unpack(word, 1);
-            word = finish(i % 2, i / 2 * 8, x[2 * i], x[2 * i + 1]);
-        }
-        publish();
-        __syncthreads();
-    }
-
-    __device__ void begin_next(const Tile& tile, float (&next)[NEXT / 2]) const {
-        const Operand a(tile.wide, 0, 8 * ROW, true);
-        const Operand b(shared + NEXT_WEIGHTS + group * NEXT * ROW, 0, 8 * ROW, true);
-        EACH(step, 4 * WIDE) {
+    // Over `PANELS` of `left`, with this warpgroup's 64 of the `ACROSS` x 64 columns of `right`.
+    template <int PANELS, int ACROSS>
+    __device__ void multiply(float (&d)[32], const char* left, const char* right) const {
+        const Operand a(left, 0, 8 * ROW, true), b(right + group * PANEL, 0, 8 * ROW, true);
+        EACH(step, 4 * PANELS) {
             const int along = step % 4 * 2 * CHUNK, panel = step / 4 * PANEL;
-            product<false>(next, a.at(panel + along), b.at(panel * NEXT_PANELS + along), step);
+            product<false>(d, a.at(panel + along), b.at(panel * ACROSS + along), step);
         }
     }
 
-    struct alignas(NEXT / 2) Words {
-        unsigned of[NEXT / 8];
-    };
-    __device__ static Words rounded(const float (&next)[NEXT / 2], int half) {
-        Words words;
-        EACH(i, NEXT / 8) words.of[i] = pack(next[4 * i + 2 * half], next[4 * i + 2 * half + 1]);
-        return words;
+    // The first warpgroups each make a panel of the product that follows, and `keep` its chunks.
+    template <class Keep>
+    __device__ void follow(const Tile& tile, Keep keep) const {
+        if (group >= NEXT_PANELS) return;
+        float d[32];
+        begin_products();
+        multiply<WIDE, NEXT_PANELS>(d, tile.wide, shared + NEXT_WEIGHTS);
+        await_products();
+        settle(d);
+        EACH(i, 4) {
+            const auto two = [&](int j) { return pack(d[i % 2 * 16 + 4 * j + i / 2 * 2], d[i % 2 * 16 + 4 * j + i / 2 * 2 + 1]); };
+            if (const int there = tile(row + i / 2 * 8); there >= 0) keep(there, i % 2, uint4{two(0), two(1), two(2), two(3)});
+        }
     }
 
-    // Each chunk of the tile that this thread is to store, with its place. All have the same columns.
+    // The last two warpgroups go through the tile's chunks, each thread in the same columns.
     template <class Visit>
-    __device__ static void each_chunk(const Tile& tile, Visit visit) {
-        constexpr unsigned ACROSS = WIDE * CHUNKS;
-        EACH(i, TILE * ACROSS / THREADS) {
-            const unsigned thread = thread_index(), chunk = thread % ACROSS;
-            const int row = i * (THREADS / ACROSS) + thread / ACROSS;
+    __device__ void each_chunk(const Tile& tile, Visit visit) const {
+        constexpr unsigned ACROSS = WIDE * CHUNKS, TEAM = 2 * WARPGROUP;
+        if (group < 2) return;
+        EACH(i, TILE * ACROSS / TEAM) {
+            const unsigned thread = thread_index() % TEAM, chunk = thread % ACROSS;
+            const int row = i * (TEAM / ACROSS) + thread / ACROSS;
             const uint4 value = *(uint4*)chunk_of(tile.wide + chunk / CHUNKS * PANEL, row, chunk);
             if (tile(row) >= 0) visit(tile(row) * ACROSS + chunk, value);
         }
@@ -130,49 +132,44 @@ __device__ void add_up(float* to) {
 // `second` is the shortcut, or else the input of its projection.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_wgmma_junction(const uint4* first, const uint4* second, const uint4* weights, const float2* biases,
-                      const uint4* next_weights, uint4* wide, unsigned* mask, Own::Words* narrow,
+                      const uint4* next_weights, uint4* wide, unsigned* mask, uint4* narrow,
                       float* all_sums) {
     const Own own;
-    float sums[2][NEXT / 4] = {};
+    float sums[2][16] = {};
+    unsigned bits[4];
     float2 bias[8];
     EACH(i, 8) bias[i] = biases[own.group * 32 + 4 * i + own.quad];
     const auto fetch = [&](const Tile& tile) {
         load<1>(tile.factors, first, tile);
         load<ADDEND ? WIDE : 1>(ADDEND ? tile.wide : tile.factors + PANEL, second, tile);
     };
-    own.run(weights, next_weights, fetch, [&](const Tile& tile) {
-        unsigned bits[4] = {};
-        own.make(tile, [&](int half, int column, float left, float right) {
-            const unsigned word = pack_relu(left + bias[column / 8].x, right + bias[column / 8].y);
-            bits[column / 32 * 2 + half] |= (bool(word & 0x7fff) + 2u * bool(word & 0x7fff0000)) << column % 32;
-            return word;
-        });
-        float next[NEXT / 2];
-        begin_products();
-        own.begin_next(tile, next);
+    const auto before = [&](const Tile&) { EACH(i, 4) bits[i] = 0; };
+    const auto finish = [&](int half, int column, float left, float right) {
+        const unsigned word = pack_relu(left + bias[column / 8].x, right + bias[column / 8].y);
+        bits[column / 32 * 2 + half] |= (bool(word & 0x7fff) + 2u * bool(word & 0x7fff0000)) << column % 32;
+        return word;
+    };
+    own.run(weights, next_weights, fetch, before, finish, [&](const Tile& tile) {
         own.each_chunk(tile, [&](int index, const uint4& value) { wide[index] = value; });
+        own.follow(tile, [&](int row, int second, const uint4& value) {
+            narrow[(row * NEXT_PANELS + own.group) * CHUNKS + 2 * own.quad + second] = value;
+            EACH(c, 8) {
+                const float y = channel(value, c);
+                sums[0][8 * second + c] += y, sums[1][8 * second + c] += y * y;
+            }
+        });
         EACH(i, 4) {
             bits[i] <<= 2 * own.quad;
             for (int other = 1; other < 4; other *= 2) bits[i] |= __shfl_xor_sync(~0u, bits[i], other);
         }
-        const int masked = tile(own.row + own.quad % 2 * 8);
+        const int row = tile(own.row + own.quad % 2 * 8);
         const unsigned low = own.quad % 2 ? bits[1] : bits[0], high = own.quad % 2 ? bits[3] : bits[2];
-        if (masked >= 0) mask[(2 * own.group + own.quad / 2) * ROWS + masked] = own.quad < 2 ? low : high;
-        await_products();
-        settle(next);
-        EACH(half, 2) {
-            const int row = tile(own.row + 8 * half);
-            if (row < 0) continue;
-            const Own::Words words = narrow[row * 16 + own.group * 4 + own.quad] = own.rounded(next, half);
-            EACH(c, NEXT / 4) {
-                const float value = unpack(words.of[c / 2], c % 2);
-                sums[0][c] += value, sums[1][c] += value * value;
-            }
-        }
+        if (row >= 0) mask[(2 * own.group + own.quad / 2) * ROWS + row] = own.quad < 2 ? low : high;
     });
-    float* part = (float*)shared + threadIdx.x % WARPGROUP / 4 * 2 * WIDE * NEXT;
-    EACH(term, 2) EACH(c, NEXT / 4) part[(term * WIDE + own.group) * NEXT + own.quad * NEXT / 4 + c] = sums[term][c];
-    add_up<WARPGROUP / 4, 2 * WIDE * NEXT>(all_sums);
+    constexpr int WIDTH = NEXT_PANELS * TILE;
+    float* part = (float*)shared + threadIdx.x % WARPGROUP / 4 * 2 * WIDTH + own.group * TILE + 16 * own.quad;
+    if (own.group < NEXT_PANELS) EACH(term, 2) EACH(c, 16) part[term * WIDTH + c] = sums[term][c];
+    add_up<WARPGROUP / 4, 2 * WIDTH>(all_sums);
 }
 #endif
 
@@ -182,9 +179,10 @@ hopper_wgmma_junction(const uint4* first, const uint4* second, const uint4* weig
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_wgmma_junction_back(const uint4* dnarrow, const uint4* weights, const uint4* dwide, const uint4* mask,
                            const uint4* next_weights, const uint4* first, const uint4* second,
-                           float* all_sums, float2* outers, Own::Words* direct, uint4* last) {
+                           float* all_sums, float2* outers, uint4* direct, uint4* last) {
     const Own own;
     float sums[8] = {}, outer[LEFTS][32] = {};
+    unsigned bits[4];
     const auto fetch = [&](const Tile& tile) {
         load<DEPTH>(tile.factors, dnarrow, tile);
         load<WIDE>(tile.wide, dwide, [&](int row) {
@@ -197,33 +195,27 @@ hopper_wgmma_junction_back(const uint4* dnarrow, const uint4* weights, const uin
         if (thread < tile.WORDS * 16)
             copy_async(tile.mask + 4 * thread, mask + (thread / 16 * ROWS + max(row, 0)) / 4, row >= 0);
     };
-    own.run(weights, next_weights, fetch, [&](const Tile& tile) {
-        unsigned bits[4];
+    const auto before = [&](const Tile& tile) {
         EACH(i, 4) bits[i] = tile.mask[(2 * own.group + i / 2) * TILE + own.row + i % 2 * 8] >> 2 * own.quad;
-        own.make(tile, [&](int half, int column, float left, float right) {
-            const unsigned kept = bits[column / 32 * 2 + half] >> column % 32;
-            return pack(kept & 1 ? left : 0, kept & 2 ? right : 0);
-        });
+    };
+    const auto finish = [&](int half, int column, float left, float right) {
+        const unsigned kept = bits[column / 32 * 2 + half] >> column % 32;
+        return pack(kept & 1 ? left : 0, kept & 2 ? right : 0);
+    };
+    own.run(weights, next_weights, fetch, before, finish, [&](const Tile& tile) {
         const Operand a(tile.lefts, 0, 8 * ROW, true), b(tile.wide + own.group * PANEL, 0, 8 * ROW, true);
-        float next[NEXT / 2];
+        own.follow(tile, [&](int row, int second, const uint4& value) {
+            (own.group ? last : direct)[row * CHUNKS + 2 * own.quad + second] = value;
+        });
         begin_products();
         EACH(left, LEFTS) EACH(step, 4)
             product<true>(outer[left], a.at(left * PANEL + step * 16 * ROW), b.at(step * 16 * ROW), true);
-        own.begin_next(tile, next);
         own.each_chunk(tile, [&](int index, const uint4& value) {
             if (LEFTS == 1) last[index] = value;
             EACH(c, 8) sums[c] += channel(value, c);
         });
         await_products();
-        settle(next);
         EACH(left, LEFTS) settle(outer[left]);
-        constexpr int PARTS = 16 / LEFTS;  // of a row of one layer's product
-        const int part = own.group * 4 + own.quad;
-        EACH(half, 2) {
-            const int row = tile(own.row + 8 * half);
-            Own::Words* to = part < PARTS ? direct : (Own::Words*)last;
-            if (row >= 0) to[row * PARTS + part % PARTS] = own.rounded(next, half);
-        }
     });
     EACH(left, LEFTS) EACH(i, 16) {
         const int row = (blockIdx.x * LEFTS + left) * TILE + own.row + i % 2 * 8;

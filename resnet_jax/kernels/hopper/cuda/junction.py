@@ -106,7 +106,7 @@ def _kernel(
 ) -> ptx.Kernel:
     """The three widths are in panels of 64."""
     sizes = {"ROWS": len(x), "DEPTH": depth, "NEXT_PANELS": following, "LEFTS": lefts}
-    macros = {**constants, **sizes, **launching.product_macros(x.dtype, CHANNELS, 16 * following)}
+    macros = {**constants, **sizes, **launching.product_macros(x.dtype, CHANNELS)}
     stage = (4 + depth + lefts) * _PANEL_BYTES + _TILE_ROWS * _WIDE // 8
     shared = 4 * (depth + following) * _PANEL_BYTES + 2 * stage
     blocks = min(multiprocessors, math.ceil(len(x) / _TILE_ROWS))
