@@ -30,8 +30,8 @@ class Block(nn.Module):
     def __call__(self, x: Array) -> Array:
         chain: Any = self.chain
         as_published = self.width == TRUE_WIDTH and self.epsilon is None
-        if isinstance(self.layers, HopperLayers) and as_published and is_pair(chain, x.dtype):
-            return self.layers.pair(x, *chain)
+        if isinstance(self.layers, HopperLayers) and as_published and is_pair(chain, x):
+            return self.layers.pair(x, chain[1])
         return self._follow(chain, x, 1)
 
     @nn.nowrap

@@ -1,9 +1,7 @@
-"""The pieces of a ResNet in training mode, computed with our kernels for Hopper cards."""
+"""The pieces of our networks in training mode, computed with our kernels for Hopper cards."""
 
 import dataclasses
-import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,6 @@ from jax import Array
 from resnet_jax.kernels.conv import (
     conv,
     paired_conv,
-    patch_conv,
     stem_conv,
     subsample,
     windowed_conv,
@@ -20,9 +17,8 @@ from resnet_jax.kernels.conv import (
 from resnet_jax.kernels.hopper import block_boundary, convolutions, norm
 from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
 from resnet_jax.kernels.hopper.cuda import pool as cuda_pool
-from resnet_jax.kernels.hopper.cuda import small_norm
 from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
-from resnet_jax.kernels.hopper.cuda.launching import CHANNELS, is_half
+from resnet_jax.kernels.hopper.cuda.launching import CHANNELS
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.max_pool import Unpool
 from resnet_jax.kernels.norm import Moments, batch_norm, relu
@@ -30,8 +26,6 @@ from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
 from resnet_jax.models.layers import needs_projection
 from resnet_jax.models.pieces import Average, Chain, Conv, same
-
-_PATCHES_UP_TO = 128
 
 
 @jax.tree_util.register_dataclass
@@ -51,10 +45,11 @@ class OpenBlock:
         return OpenBlock(self.pending._replace(centred=()), self.name)
 
 
-def is_pair(chain: Chain, dtype: Any) -> bool:
+def is_pair(chain: Chain, x: Array) -> bool:
     """Whether it is VGG's first block, whose second convolution our kernel takes."""
     unpooled = [piece._replace(pool=None) for piece in chain if isinstance(piece, Conv)]
-    return is_half(dtype) and unpooled == [chain[0]] * len(chain) == [same(CHANNELS, 3)] * 2
+    fits = cuda_conv.fits(jax.ShapeDtypeStruct((*x.shape[:-1], CHANNELS), x.dtype), CHANNELS)
+    return fits and unpooled == [chain[0]] * len(chain) == [same(CHANNELS, 3)] * 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,9 +97,9 @@ class HopperLayers(FastLayers):
             x = self._conv_norm(x, "_skip", width, 1, stride, relu=False)
         return relu(y + x)
 
-    def pair(self, x: Array, first: Conv, second: Conv) -> Array:
+    def pair(self, x: Array, second: Conv) -> Array:
         """Two convolutions with biases, for which `is_pair` holds."""
-        one = ConvVariables((*first.geometry.size, x.shape[-1], CHANNELS), True, name="conv1")
+        one = ConvVariables((3, 3, x.shape[-1], CHANNELS), True, name="conv1")
         two = ConvVariables((3, 3, CHANNELS, CHANNELS), True, name="conv2")
         y = one(x, windowed_conv)
         with jax.named_scope("conv2"):
@@ -178,48 +173,3 @@ class HopperLayers(FastLayers):
             return norm.activate(self.run, axis, x, batch, scale, bias), batch
 
         return NormVariables(x.shape[-1], self.axis, name=f"norm{suffix}")(x, op)
-
-
-@dataclasses.dataclass(frozen=True)
-class StripLayers(FastLayers):
-    """For a step that is bound by launches: each norm of few enough rows is one kernel."""
-
-    def conv_norm_relu(
-        self, x: Array, suffix: str, features: int, *, size: int, stride: int = 1
-    ) -> Array:
-        if not self._fits(x, stride, features):
-            return super().conv_norm_relu(x, suffix, features, size=size, stride=stride)
-        return self._strips(x, suffix, features, size, stride, None, relu=True)
-
-    def block_end(
-        self, x: Array, skip: Array, suffix: str, features: int, *, size: int, skip_stride: int
-    ) -> Array:
-        if not self._fits(x, 1, features):
-            return super().block_end(x, skip, suffix, features, size=size, skip_stride=skip_stride)
-        if needs_projection(skip, features, skip_stride):
-            skip = self._strips(skip, "_skip", features, 1, skip_stride, None, relu=False)
-        return self._strips(x, suffix, features, size, 1, skip, relu=True)
-
-    def _fits(self, x: Array, stride: int, features: int) -> bool:
-        rows = len(x) * math.prod(math.ceil(side / stride) for side in x.shape[1:3])
-        return self.axis is None and small_norm.fits(rows, features)
-
-    def _strips(
-        self,
-        x: Array,
-        suffix: str,
-        features: int,
-        size: int,
-        stride: int,
-        shortcut: Array | None,
-        *,
-        relu: bool,
-    ) -> Array:
-        layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
-        few_rows = size > 1 and subsample(x, stride).size <= _PATCHES_UP_TO * x.shape[-1]
-        y = layer(x, partial(patch_conv if few_rows else conv, stride=stride))
-        held = NormVariables(features, None, name=f"norm{suffix}")
-        with jax.named_scope(f"norm{suffix}"):
-            y, batch = small_norm.small_batch_norm(y, held.scale, held.bias, shortcut, relu=relu)
-        held.mean.value, held.var.value = batch
-        return y

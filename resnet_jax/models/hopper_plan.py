@@ -19,8 +19,9 @@ from resnet_jax.kernels.hopper.parallel import export_kernels
 from resnet_jax.kernels.hopper.table import VARIABLE, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, refusal
 from resnet_jax.models.fast_layers import FastLayers
-from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
+from resnet_jax.models.hopper_layers import HopperLayers
 from resnet_jax.models.registry import build_model, variable_shapes
+from resnet_jax.models.strip_layers import StripLayers
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class HopperPlan:
         if self.small:
             return "small norms in one kernel"
         if not self.passes:
-            return "pools and a first block in our kernels"
+            return "pools in our kernels"
         plain = [shape for shape in self.passes if shape == shape.plain]
         reasons = Counter(self.left_to_xla().values())
         tuned = sum(self.table.measured(shape) is not None for shape in plain)

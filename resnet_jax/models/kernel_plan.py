@@ -14,7 +14,7 @@ from resnet_jax.models.cpu_layers import CpuLayers
 from resnet_jax.models.fast_layers import FastLayers, Layers
 from resnet_jax.models.hopper_plan import HopperPlan, list_passes
 from resnet_jax.models.layers import ReferenceLayers
-from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, Variant, layout
+from resnet_jax.models.resnet import ARCHITECTURES, Bottleneck, Variant, layout
 from resnet_jax.networks import NETWORKS, is_resnet
 
 # The fold saves about seven passes over the wide tensor and adds a dozen small kernels. On an H200
@@ -96,8 +96,8 @@ def plan_kernels(
 ) -> KernelPlan:
     """`xla` folds every bottleneck; `auto` only those where it pays.
 
-    On a Hopper `card`, `auto` takes our kernels for a bottleneck ResNet, unless `tune` has
-    measured a similar step, which then decides.
+    On a Hopper `card`, `auto` takes our kernels, in a small step only for a bottleneck ResNet. If
+    `tune` has measured a similar step, that decides.
     """
     name = config.model.name
     block, depths, _ = layout(name) if is_resnet(name) else (None, (0, 0, 0, 0), None)
@@ -143,15 +143,15 @@ def _plan_hopper(
     config: Config, work: Work, batch: int, devices: int, card: HopperCard
 ) -> HopperPlan | None:
     table = load_table(card.name)
-    if not is_resnet(config.model.name):
-        wanted = config.model.kernels == "hopper" or not (turned_off() or work.small)
-        return HopperPlan(table, card.multiprocessors, ()) if wanted else None
+    name = config.model.name
     if config.model.kernels == "auto":
         verdict = table.verdict(work)
-        can_gain = _kernels_can_gain(config, work, batch, devices)
-        by_default = not (work.small and layout(config.model.name)[0] is BasicBlock)
+        can_gain = not is_resnet(name) or _kernels_can_gain(config, work, batch, devices)
+        by_default = not work.small or (is_resnet(name) and layout(name)[0] is Bottleneck)
         if turned_off() or not (can_gain and (verdict.kernels_win if verdict else by_default)):
             return None
+    if not is_resnet(name):
+        return HopperPlan(table, card.multiprocessors, ())
     passes = () if work.small else list_passes(config, batch)
     return HopperPlan(table, card.multiprocessors, passes, work.small)
 

@@ -208,7 +208,7 @@ class TrainStep(MeshStep):
                 self.mesh,
                 library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
-                overlap=not self.plan.hopper or self.plan.hopper.small,
+                overlap=not (self.plan.hopper and self.plan.hopper.passes),
                 deterministic=self.config.deterministic,
                 graphs=graphs,
                 low_memory=memory != MemoryPlan(),

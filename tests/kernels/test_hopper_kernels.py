@@ -12,12 +12,17 @@ import pytest
 
 from resnet_jax.gpu.devices import hopper_card
 from resnet_jax.gpu.mosaic import distinct_kernels
-from resnet_jax.kernels.hopper import block_boundary, check, fusions, norm
+from resnet_jax.kernels.hopper import block_boundary, check, folding, fusions, norm
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.kernel import launch
 from resnet_jax.kernels.hopper.main_loop import MainLoop
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
-from tests.compare import assert_same_function, assert_trees_close, value_and_gradients
+from tests.compare import (
+    assert_same_function,
+    assert_trees_close,
+    relative_error,
+    value_and_gradients,
+)
 from tests.kernels.mosaic import interpreted
 
 BF16, TF32 = "bfloat16", "float32"
@@ -220,6 +225,12 @@ def test_the_algebra_of_a_first_stages_junction_is_exact(monkeypatch, projected)
     monkeypatch.setattr(block_boundary.junction, "fits", lambda *_: True)
     fused = partial(through, Runner(lambda shape: None, 1))
     assert_same_function(fused, plainly, *boundary_arguments((3, 5, 8), 6, projected))
+
+
+def test_a_large_projection_in_halves_keeps_sixteen_bits():
+    a, weights = np.random.default_rng(0).standard_normal((2, 512, 512), np.float32)
+    found = jax.jit(partial(folding._project, dtype=BF16))(products := a.T @ a, weights)
+    assert 1e-6 < relative_error(found, np.float64(products) @ weights) < 2**-16
 
 
 def test_a_strided_shortcuts_gradient_reaches_the_kernel_without_its_zeros():

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections import Counter
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from resnet_jax.config import Config, override
 from resnet_jax.errors import InputError, RunError
-from resnet_jax.gpu import traced
+from resnet_jax.gpu import ptx, traced
 from resnet_jax.gpu.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
 from resnet_jax.kernels.hopper import parallel
 from resnet_jax.kernels.hopper import table as tables
@@ -24,12 +25,11 @@ from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import FUSIONS
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
-from resnet_jax.models import hopper_layers
 from resnet_jax.models import kernel_plan as kernels
 from resnet_jax.models.classic import vgg_block
 from resnet_jax.models.convnet import Block
 from resnet_jax.models.fused_resnet import FusedResNet
-from resnet_jax.models.hopper_layers import HopperLayers, StripLayers
+from resnet_jax.models.hopper_layers import HopperLayers
 from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
@@ -37,6 +37,7 @@ from resnet_jax.models.layers import MomentsNorm, ReferenceLayers
 from resnet_jax.models.registry import PlainModel, variable_shapes
 from resnet_jax.models.remat import Remat
 from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, ResNet
+from resnet_jax.models.strip_layers import StripLayers
 from resnet_jax.training.compile import TrainStep
 from tests.compare import assert_trees_close, relative_error
 from tests.training.small import ROOT, small_config
@@ -98,7 +99,6 @@ def test_basic_blocks_and_a_first_pair_compute_what_stock_layers_do(monkeypatch)
     """As they are in half precision, but through the references, in float64."""
     for module in (cuda_conv, cuda_stem):
         monkeypatch.setattr(module, "fits", lambda x, features: x.shape[-1] in (3, features))
-    monkeypatch.setattr(hopper_layers, "is_half", lambda dtype: True)
     rng, mesh = np.random.default_rng(0), data_mesh(2)
     ours = HopperLayers(always, DATA_AXIS, run=Runner(lambda shape: None, 1))
     images = rng.standard_normal((4, 16, 24, 3))
@@ -140,13 +140,19 @@ def test_a_recomputed_block_keeps_no_centred_copy_of_its_input():
     ],
     ids=["large", "small"],
 )
-def test_a_sharded_network_lowers_for_cuda_with_every_kernel(compile_cubin, layers, expected):
+def test_a_sharded_network_lowers_for_cuda_with_every_kernel(
+    compile_cubin, monkeypatch, layers, expected
+):
+    """And `ptxas` takes the inline assembly, of which the emulator sees nothing."""
+    monkeypatch.setattr(ptx, "assembly", asked := Mock(wraps=ptx.assembly))
     model, mesh = FusedResNet(layers, Bottleneck, (1,), 3, dtype="bfloat16"), data_mesh(2)
     images = jax.ShapeDtypeStruct((6, 32, 32, 3), np.float32)
     data = traced.serialised(gradients(model, images, mesh), (shapes_of(model), images), "cuda")
     text = jax.export.deserialize(bytearray(data)).mlir_module()
     found = re.findall(r"hopper_(?:wgmma_)?([a-z_]+?)(?:_mosaic|\()", text)
     assert set(found) == set(expected.split())
+    sources = dict(call.args for call in asked.call_args_list)
+    assert all(compile_cubin(source, dict(macros), "9.0a") for source, macros in sources.items())
 
 
 def test_kernels_that_other_processes_traced_take_the_place_of_tracing(monkeypatch):

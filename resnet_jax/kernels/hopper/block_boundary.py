@@ -18,8 +18,7 @@ from jax import Array
 
 from resnet_jax.kernels import fold
 from resnet_jax.kernels.conv import subsample
-from resnet_jax.kernels.hopper import fusions, norm
-from resnet_jax.kernels.hopper.cuda import fold as folding
+from resnet_jax.kernels.hopper import folding, fusions, norm
 from resnet_jax.kernels.hopper.cuda import junction
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import Operands
@@ -27,13 +26,10 @@ from resnet_jax.kernels.hopper.norm import rows_of
 from resnet_jax.kernels.hopper.tiles import takes_a_quarter
 from resnet_jax.kernels.norm import (
     Moments,
-    average,
     batch_norm_reference,
     moments_from_sums,
     widen,
 )
-
-_HALVES_FROM = 512
 
 Layer = tuple[Array, Array, Array]
 """A 1x1 convolution's weights `[in, out]`, and its norm's scale and bias."""
@@ -59,7 +55,7 @@ class Pending(NamedTuple):
     centres: tuple[Array, ...]
     centred: tuple[Array, ...]
     """The layers' inputs. If they are left out, `finish` computes them again."""
-    folds: tuple[tuple[folding.Layer, folding.Folded], ...]
+    folds: tuple[folding.Fold, ...]
 
 
 class Finished(NamedTuple):
@@ -84,34 +80,15 @@ def prepare(
 ) -> tuple[Pending, list[Moments]]:
     """`batch` is of `block.narrow`. It also gives the moments of each layer's norm."""
     narrow, _, bias, shortcut, layers = jax.lax.stop_gradient(block)
-    # The ReLU of a norm's bias is within one of its scale of the mean, and costs no kernel.
+    # The ReLU of a norm's bias is no further from the mean than its scale, and costs no kernel.
     estimates = (jnp.maximum(bias, 0), fold.estimate_mean(widen(shortcut), axis))
     # Rounded, so that the ReLU's zeros are exact when they are centred.
     centres = tuple(widen(x.astype(narrow.dtype)) for x in estimates[: len(layers)])
-    results, folds = _centre(run, block, batch, centres), []
-    for (weights, *affine), centre, done in zip(layers, centres, results, strict=True):
-        total, products = average((done.sums[0], done.outer), axis)
-        layer = folding.Layer(weights, _project(products, weights, narrow.dtype), total)
-        forward = folding.forward if _in_cuda(run, layer) else folding.forward_reference
-        folds.append((layer, forward(len(done.value), narrow.dtype, layer, centre, *affine)))
-    pending = Pending(block, batch, centres, tuple(done.value for done in results), tuple(folds))
+    results = _centre(run, block, batch, centres)
+    each = zip(layers, centres, results, strict=True)
+    folds = tuple(folding.fold(run, axis, done, centre, *layer) for layer, centre, done in each)
+    pending = Pending(block, batch, centres, tuple(done.value for done in results), folds)
     return pending, [Moments(folded.mean, folded.var) for _, folded in folds]
-
-
-def _project(products: Array, weights: Array, dtype: Any) -> Array:
-    """`fold.project`. Tensor cores do a large one, on the high and low halves of both sides."""
-    if len(products) < _HALVES_FROM or jnp.dtype(dtype).itemsize > 2:
-        return fold.project(products, weights)
-
-    def halves(x: Array, *order: int) -> Array:
-        high = jax.lax.reduce_precision(x, 8, 7)
-        return jnp.concatenate([(high, x - high)[half] for half in order]).astype(jnp.bfloat16)
-
-    return fusions.transposed_matmul(halves(products, 0, 0, 1), halves(weights, 0, 1, 0))
-
-
-def _in_cuda(run: Runner, layer: folding.Layer) -> bool:
-    return run.cuda and folding.fits(layer.weights)
 
 
 def _centre(run: Runner, block: Block, batch: Moments, centres: tuple[Array, ...]) -> list[Any]:
@@ -200,7 +177,8 @@ def _backward(
         apart = jax.lax.optimization_barrier(done.value)  # or XLA copies both inputs into one
         outers = (done.outer, *(fusions.transposed_matmul(x, apart) for x in centred[1:]))
         back = junction.Gradient(done.value, done.sums[0], outers)
-    each = (_unfold(run, axis, pending, back, index) for index in range(len(centred)))
+    layers = enumerate(zip(pending.folds, centred, strict=True))
+    each = (folding.unfold(run, axis, back, index, *layer) for index, layer in layers)
     dlayers, (operands, *skip) = zip(*each, strict=True)
 
     dshortcut = run(fusions.SHORTCUT_BACK, *skip).value if skip else back.value
@@ -216,24 +194,6 @@ def _backward(
 
 
 _finish.defvjp(_forward, _backward)
-
-
-def _unfold(
-    run: Runner, axis: str | None, pending: Pending, back: junction.Gradient, index: int
-) -> tuple[Layer, Operands]:
-    """A layer's gradient, and the one matmul that gives its input's by all paths."""
-    (layer, folded), centred = pending.folds[index], pending.centred[index]
-    kernels = (folding.backward, folding.input_backward)
-    references = (folding.backward_reference, folding.input_backward_reference)
-    of_weights, of_input = kernels if _in_cuda(run, layer) else references
-    rows, dbias = len(centred), back.total
-    dweights, dscale, pulled = of_weights(rows, layer, folded, back.outers[index], dbias)
-    shared = average((fusions.transposed_matmul(pulled, folded.weights), dbias), axis)
-    both, row = of_input(rows, layer, folded, *shared)
-    operands = Operands((back.value, centred), both.T, vectors=(row,))
-    if back.directs:
-        operands = Operands((centred,), both.T[len(dbias) :], back.directs[index], vectors=(row,))
-    return (dweights, dscale, dbias), operands
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
