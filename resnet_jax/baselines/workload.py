@@ -15,7 +15,7 @@ from resnet_jax.timing import Method
 OURS = "resnet-jax"
 FLAX = "flax"
 TORCH_MODES = ("eager", "compile", "reduce-overhead", "cuda-graph", "max-autotune")
-DEFAULT_TORCH_MODES = TORCH_MODES[:4]  # max-autotune compiles for many minutes
+QUICK_TORCH_MODES = TORCH_MODES[:4]  # max-autotune tunes each network for many minutes
 CPU_TORCH_MODES = TORCH_MODES[:2]
 
 LAYERS = "layers.npz"

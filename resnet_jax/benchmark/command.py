@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from resnet_jax import cli
-from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, TORCH_MODES, Workload, classes_of
+from resnet_jax.baselines.workload import QUICK_TORCH_MODES, TORCH_MODES, Workload, classes_of
 from resnet_jax.bench_record import B, Progress, RecordFile
 from resnet_jax.benchmark import forward as inference
 from resnet_jax.benchmark import page
@@ -43,7 +43,7 @@ def add_parser(commands: Any) -> None:
     parser = cli.add_command(kinds, "train", run_train, summary)
     cli.add_config_arguments(parser, data=_DATA, workdir=_WORKDIR)
     _add_shared_arguments(parser, ("torch", "flax"), _USUAL_STEPS)
-    _add_choice(parser, "--torch-modes", TORCH_MODES, DEFAULT_TORCH_MODES)
+    _add_choice(parser, "--torch-modes", TORCH_MODES, TORCH_MODES)
     parser.add_argument(
         "--batch-sizes",
         nargs="*",
@@ -71,7 +71,7 @@ def add_parser(commands: Any) -> None:
     parser = cli.add_command(kinds, "suite", suite.run, summary)
     suite.add_arguments(parser)
     _add_shared_arguments(parser, ("torch", "flax"), _USUAL_STEPS)
-    _add_choice(parser, "--torch-modes", TORCH_MODES, DEFAULT_TORCH_MODES)
+    _add_choice(parser, "--torch-modes", TORCH_MODES, QUICK_TORCH_MODES)
 
     parser = cli.add_command(kinds, "input", run_input, "Time the loader alone.")
     cli.add_config_arguments(parser, workdir=_WORKDIR)

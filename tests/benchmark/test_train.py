@@ -1,6 +1,6 @@
 import pytest
 
-from resnet_jax.baselines.workload import DEFAULT_TORCH_MODES, Workload
+from resnet_jax.baselines.workload import TORCH_MODES, Workload
 from resnet_jax.benchmark import train
 from resnet_jax.cluster import child
 from resnet_jax.config import Config
@@ -27,7 +27,7 @@ def test_the_ratio_is_to_the_fastest_sound_peer(monkeypatch, device, fastest, ra
         return Measurement.of(name, rounds, 8, **rest), Machine(device, 1, "", 1, {})
 
     monkeypatch.setattr(child, "call", call)
-    names = [*(f"torch-{mode}" for mode in DEFAULT_TORCH_MODES), "flax"]
+    names = [*(f"torch-{mode}" for mode in TORCH_MODES), "flax"]
     *_, record = train.bench_train(Workload(Config(), 10, Method()), names)
     assert (record.fastest_peer, len(record.skipped)) == (fastest, skipped)
     assert record.ratio_to_fastest_peer == pytest.approx(ratio)
