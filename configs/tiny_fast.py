@@ -2,13 +2,10 @@
 
     resnet-jax train --config tiny_fast --data tiny-imagenet-200
 
-Measured on the 10,000 validation images, from launch to exit: 66.6% top-1 in 259 s on one H200, and
-with a second seed 66.3% in 250 s on one H100. Choose settings without those images, under
-`--set data.always_hold_out=true`.
-
 The network is torchvision's, unchanged. Its stem would leave 16 x 16 of a 64 px image, so the
-device enlarges each batch after augmenting it: to 96 px at first, and then to 128. The Hopper
-kernels are off: by their figures at 224 px, they would save less time than they take to compile.
+device enlarges each batch after augmenting it: to 96 px at first, and for the last seven epochs
+to 160. docs/results.md has its accuracy on the 10,000 validation images. Choose settings without
+those images, under `--set data.always_hold_out=true`.
 """
 
 from resnet_jax.config import (
@@ -34,6 +31,6 @@ def get_config() -> Config:
         resizing=ResizingConfig(start=96, end=160, until=0.77),
         augment=AugmentConfig(trivial=True, erase=0.25),
         optimizer=OptimizerConfig(
-            name="muon", lr=0.004, momentum=0.85, weight_decay=0.55, warmup_epochs=1, ema=0.997
+            name="muon", lr=0.004, momentum=0.85, weight_decay=0.6, warmup_epochs=1, ema=0.997
         ),
     )

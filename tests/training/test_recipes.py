@@ -14,7 +14,9 @@ from resnet_jax.weights.pretrained import Architecture
 from tests.weights.random_weights import random_weights
 
 
-@pytest.mark.parametrize("name", ["imagenet", "imagenet_fast", "tiny_fast", "finetune"])
+@pytest.mark.parametrize(
+    "name", ["imagenet", "imagenet_fast", "tiny_fast", "tiny_best", "finetune"]
+)
 def test_a_recipe_trains_a_model_that_can_be_used(cli, name, small_set, tmp_path, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "resnet50", (Bottleneck, (1, 0, 0, 0)))
     recipe = load_recipe(name)
