@@ -11,7 +11,7 @@ from resnet_jax.timing import Measurement, Method, Timing
 
 @pytest.mark.parametrize(
     ("device", "fastest", "ratio", "skipped"),
-    [("NVIDIA H100", "torch-cuda-graph", 1.2, 0), ("cpu", "flax", 1.5, 2)],
+    [("NVIDIA H100", "torch-cuda-graph", 1.2, 0), ("cpu", "flax", 1.5, 3)],
 )
 def test_the_ratio_is_to_the_fastest_sound_peer(monkeypatch, device, fastest, ratio, skipped):
     step_ms = {"resnet-jax": 10, "torch-eager": 30, "torch-reduce-overhead": 1, "flax": 15}
