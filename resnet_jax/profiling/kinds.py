@@ -13,6 +13,7 @@ _RULES = [
     (kind, re.compile(pattern, re.I))
     for kind, pattern in (
         (DECODING, r"jpeg"),
+        (CONVOLUTION, r"^hopper_wgmma_(conv|stem)"),
         (MATMUL, r"^hopper_wgmma_"),
         (ELEMENTWISE, r"^hopper_|^triton_(poi|red|per|for)_|bn_(fw|bw)|batch_?norm"),
         (COLLECTIVE, r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"),

@@ -1,11 +1,14 @@
 import dataclasses
 import random
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
+from resnet_jax.gpu import nvrtc, ptx
 from resnet_jax.gpu.profile_metadata import read_metadata
 from resnet_jax.gpu.sensors import Usage
 from resnet_jax.models.cost import train_flops_per_image
@@ -89,6 +92,16 @@ def test_one_of_our_kernels_counts_to_the_block_that_it_ends():
 }}"""
     found = dataclasses.astuple(hlo.operations(text)["k"])
     assert found == ("stage1/block3/junction", "backward", 96, 64 + 64 + 8)
+
+
+def test_a_cuda_c_kernel_is_read_past_the_ptx_that_it_holds(monkeypatch):
+    code = '.version 9.0\n.entry k(\n\t.param .u64 p\n)\n{\n\t.pragma "x"; mov %r1, {%r2};\n}\n'
+    monkeypatch.setattr(nvrtc, "compile_ptx", lambda *_: code)
+    kernel, x = ptx.Kernel(Path("k.cu"), "k", {}, 1, 32, flops=96), np.ones((8, 4), np.float32)
+    call = jax.named_call(lambda x: ptx.call(kernel, (x, x[0]), x), name="stem/conv")
+    lowered = jax.jit(call).trace(x).lower(lowering_platforms=("cuda",))
+    found = hlo.operations(lowered.compiler_ir("hlo").as_hlo_module().to_string())
+    assert [*map(dataclasses.astuple, found.values())] == [("stem/conv", "forward", 96, 272)]
 
 
 @pytest.mark.parametrize(

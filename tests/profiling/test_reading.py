@@ -87,6 +87,9 @@ def back_to_back(count=20):
         ("triton_tem_fused_mm_permute_2", kinds.MATMUL, True),
         ("triton_poi_fused_all_reduce_0", kinds.ELEMENTWISE, False),
         ("igemm_wrw_gtcx3_nhwc_fp16_bx0_ex1", kinds.CONVOLUTION, True),
+        ("hopper_wgmma_conv_kernel_back", kinds.CONVOLUTION, True),
+        ("hopper_wgmma_stem", kinds.CONVOLUTION, True),
+        ("hopper_wgmma_junction", kinds.MATMUL, True),
         (NCCL, kinds.COLLECTIVE, False),
     ],
 )
