@@ -42,15 +42,6 @@ class Branch(NamedTuple):
     bias: Array
 
 
-class Spread(NamedTuple):
-    """Of a branch's input."""
-
-    centre: Array
-    offset: Array
-    """The mean, less the centre."""
-    covariance: Array
-
-
 def fold_reference(
     branches: Sequence[Branch], residual: Array | None = None
 ) -> tuple[Array, list[Moments]]:
@@ -82,7 +73,7 @@ def fold(
     for branch, centre in zip(branches, centres, strict=True):
         own = slice(start, start + len(centre))
         start = own.stop
-        folded.append(fold_layer(Spread(centre, offset[own], covariance[own, own]), *branch[1:]))
+        folded.append(_fold_layer(branch, centre, offset[own], covariance[own, own]))
     weights, biases, moments = zip(*folded, strict=True)
 
     y = affine(centred, jnp.concatenate(weights), sum(biases[1:], biases[0]))
@@ -91,14 +82,15 @@ def fold(
     return relu(y).reshape(*branches[0].inputs.shape[:-1], -1), list(moments)
 
 
-def fold_layer(
-    spread: Spread, weights: Array, scale: Array, bias: Array
+def _fold_layer(
+    branch: Branch, centre: Array, offset: Array, covariance: Array
 ) -> tuple[Array, Array, Moments]:
-    """The weights and the bias that do a layer and its norm on the centred input."""
-    var = jnp.maximum(_quadratic_form(spread.covariance, weights), 0)
+    """The weights and the bias that do a layer and its norm on an input of mean `offset`."""
+    _, weights, scale, bias = branch
+    var = jnp.maximum(_quadratic_form(covariance, weights), 0)
     gain = scale * jax.lax.rsqrt(var + EPSILON)
-    moments = Moments(vector_matmul(spread.offset + spread.centre, weights), var)
-    return weights * gain, bias - vector_matmul(spread.offset, weights) * gain, moments
+    moments = Moments(vector_matmul(offset + centre, weights), var)
+    return weights * gain, bias - vector_matmul(offset, weights) * gain, moments
 
 
 def estimate_mean(x: Array, axis: str | None) -> Array:

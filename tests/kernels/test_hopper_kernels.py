@@ -1,6 +1,7 @@
 """Every kernel against its plain reference: interpreted, lowered, and run on a Hopper card."""
 
 import contextlib
+import dataclasses
 import hashlib
 import random
 from functools import partial
@@ -16,7 +17,7 @@ from resnet_jax.kernels.hopper import block_boundary, check, folding, fusions, n
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.kernel import launch
 from resnet_jax.kernels.hopper.main_loop import MainLoop
-from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
+from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits
 from tests.compare import (
     assert_same_function,
     assert_trees_close,
@@ -136,7 +137,7 @@ def test_a_programs_kernels_are_found_once_each():
 @pytest.mark.parametrize("shape", ON_THE_CARD, ids=lambda shape: f"{shape.dtype} {shape}")
 @pytest.mark.parametrize("rows", [6 * 28 * 28, 64 * 28 * 28])
 def test_a_fused_kernel_on_the_card_is_right_and_repeats_its_bits(card, shape, rows):
-    shape = with_rows(shape, rows)
+    shape = dataclasses.replace(shape, rows=rows)
     shape = shape if candidates(shape) else shape.plain
     operands = check.sample(shape)
     first, second = (
@@ -175,7 +176,7 @@ def test_the_fullest_tiles_fit_the_shared_memory_that_mosaic_counts():
 
     rng = random.Random(0)
     for shape in rng.sample(ON_THE_CARD, 3):
-        shape = with_rows(shape.plain, 8 * rng.randrange(16, 10_000))
+        shape = dataclasses.replace(shape.plain, rows=8 * rng.randrange(16, 10_000))
         fullest = max(candidates(shape), key=partial(_shared_bytes, shape))
         assert _shared_bytes(shape, fullest) > 190_000
         launch.trace(shape, fullest, 132, shape.operands()).lower(lowering_platforms=("cuda",))

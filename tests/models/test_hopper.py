@@ -24,7 +24,7 @@ from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import FUSIONS
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
-from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits, with_rows
+from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits
 from resnet_jax.models import kernel_plan as kernels
 from resnet_jax.models.classic import vgg_block
 from resnet_jax.models.convnet import Block
@@ -283,12 +283,11 @@ def test_the_plan_records_what_is_left_to_xla_and_why(stored):
 
 def test_tiles_come_from_the_nearest_measurement():
     other = Tiles(128, 64, 1, 3, 0)
-    table = TileTable(
-        "", (KernelTime(NARROW, TILES, 1, 2), KernelTime(with_rows(NARROW, 160), other, 1, 2))
-    )
-    assert [table.choose(with_rows(NARROW, n)) for n in (200_000, 200)] == [TILES, other]
+    of = {n: dataclasses.replace(NARROW, rows=n) for n in (72, 160, 200, 5000, 200_000)}
+    table = TileTable("", (KernelTime(NARROW, TILES, 1, 2), KernelTime(of[160], other, 1, 2)))
+    assert [table.choose(of[n]) for n in (200_000, 200)] == [TILES, other]
     for rows in (5000, 72):  # near neither, and too few for the tiles that won
-        assert table.choose(with_rows(NARROW, rows)) == candidates(with_rows(NARROW, rows))[0]
+        assert table.choose(of[rows]) == candidates(of[rows])[0]
 
 
 def test_a_damaged_table_in_the_cache_is_dropped(caplog, tmp_path, monkeypatch):

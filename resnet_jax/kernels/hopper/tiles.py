@@ -141,10 +141,6 @@ class Tiles:
     """The weights are loaded once, and not with every tile."""
 
 
-def with_rows(shape: Shape, rows: int) -> Shape:
-    return dataclasses.replace(shape, rows=rows)
-
-
 def takes_a_quarter(addend: Any, pixels: tuple[int, ...]) -> bool:
     """Whether a kernel adds it as it is. A matmul spreads it, which in TF32 would round it."""
     even, rows = all(side % 2 == 0 for side in pixels[1:]), math.prod(pixels)
