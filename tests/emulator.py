@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import shutil
 import subprocess
 import threading
@@ -14,6 +15,10 @@ import pytest
 from resnet_jax.gpu import nvrtc, ptx
 
 _HEADER = Path(__file__).with_suffix(".h")
+_COMPILER = (
+    *("g++", "-std=c++17", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
+    "-fno-gnu-unique",  # or all libraries share a template's `__shared__`, at its first size
+)
 
 
 class Driver:
@@ -64,16 +69,16 @@ def _run(library, kernel, outputs, *inputs):
 def _build(source, macros, count, folder):
     macros = (*macros, ("ARGUMENTS", ",".join(f"*p[{index}]" for index in range(count))))
     library = folder / f"{abs(hash((source, macros)))}.so"
-    command = [
-        "g++",
-        "-std=c++17",
-        "-O1",
-        "-fwrapv",
-        "-fno-strict-aliasing",
-        "-ffp-contract=off",
-        "-shared",
-        "-fPIC",
-    ]
+    command = [*_COMPILER, "-include", _standard_headers(folder), "-shared"]
     command += [f"-D{name}={value}" for name, value in macros]
     subprocess.run([*command, "-include", _HEADER, "-xc++", source, "-o", library], check=True)
     return ctypes.CDLL(library)
+
+
+@functools.cache
+def _standard_headers(folder):
+    """Compiled once, since they are half of a kernel's time."""
+    path = folder / "standard.h"
+    path.write_text("".join(re.findall(r"#include <.*\n", _HEADER.read_text())))
+    subprocess.run([*_COMPILER, "-xc++-header", path], check=True)
+    return path

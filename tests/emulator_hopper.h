@@ -23,7 +23,8 @@ static unsigned short narrow(float x) {
 
 static float wide(unsigned short x) {
     if (BRAIN) return __uint_as_float(x << 16);
-    const float size = __uint_as_float((x & 0x7fff) << 13) * 0x1p112f;
+    // By way of no subnormal float, which XLA's threads take for zero.
+    const float size = x & 0x7c00 ? __uint_as_float((x & 0x7fff) << 13) * 0x1p112f : (x & 0x3ff) * 0x1p-24f;
     return (x & 0x7c00) == 0x7c00 ? NAN : x & 0x8000 ? -size : size;
 }
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from resnet_jax.gpu import ptx
 from resnet_jax.gpu.devices import hopper_card
 from resnet_jax.kernels import max_pool
 from resnet_jax.kernels.conv import conv_reference
@@ -112,11 +113,34 @@ def test_the_convolutions_at_many_sizes(dtype, side):
         check_junction((41, side // 2, side // 2), layers, width, dtype, card.multiprocessors)
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.float32])
-def test_the_folds_kernels(on_card, dtype):
+def test_the_kernels_that_no_short_network_has_compile_for_the_card(compile_cubin, monkeypatch):
+    """g++ takes much that NVRTC does not, and sees nothing of the inline assembly."""
+    names = []
+
+    def call(kernel, outputs, *inputs):
+        assert compile_cubin(kernel.source, dict(kernel.macros), "9.0a")
+        names.append(kernel.name)
+        return tuple(jnp.zeros(x.shape, x.dtype) for x in outputs)
+
+    def launches(ahead, back, x):
+        junction.forward(2, ahead)
+        junction.backward(2, back, ahead.factors, [ahead.weights.T])
+        pool.unpool(x, x.astype(np.int8), x.shape, Window(3, 1, (1, 1)), x, *[x[0, 0, 0]] * 4)
+        pool.average_pool(x, False)
+        split.split(x.ravel(), [(0, 3), (64, 5)])
+
+    monkeypatch.setattr(ptx, "call", call)
+    shape = Shape("widen", "float16", 72, 256, (64,), addend=True, vectors=1, next_columns=64)
+    back = dataclasses.replace(shape, fusion="narrow_back", masked=True)
+    jax.eval_shape(launches, shape.operands(), back.operands(), np.ones((2, 4, 4, 8), np.float32))
+    assert len(names) == 5
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(BF16, 32), (np.float32, 96)])
+def test_the_folds_kernels(on_card, dtype, depth):
     rng, rows = np.random.default_rng(0), 200
-    a, dy = 0.5 + rng.normal(size=(rows, 64)), 0.1 + rng.normal(size=(rows, 24))
-    weights, centre, affine = (rng.normal(size=shape) for shape in ((64, 24), 64, (2, 24)))
+    a, dy = 0.5 + rng.normal(size=(rows, depth)), 0.1 + rng.normal(size=(rows, 24))
+    weights, centre, affine = (rng.normal(size=shape) for shape in ((depth, 24), depth, (2, 24)))
     layer = fold.Layer(weights, a.T @ a @ weights, a.sum(axis=0))
 
     def compare(kernel, reference, *arguments):
@@ -125,7 +149,7 @@ def test_the_folds_kernels(on_card, dtype):
     forward = (partial(f, rows, dtype) for f in (fold.forward, fold.forward_reference))
     folded = assert_same(*forward, layer, centre, *affine)
     compare(fold.backward, fold.backward_reference, folded, a.T @ dy, dy.sum(axis=0))
-    square = rng.normal(size=(64, 64)) / 8
+    square = rng.normal(size=(depth, depth)) / 8
     compare(fold.input_backward, fold.input_backward_reference, folded, square, dy.sum(axis=0))
 
 
@@ -157,6 +181,12 @@ def test_a_max_pools_gradient(on_card, window, dtype, normed):
         return lambda dy, places, *norm: unpool(dy, places, x.shape, window, *norm)
 
     assert_same(by(pool.unpool), by(max_pool.unpool), dy, places, *([x, *vectors] * normed))
+
+
+def test_the_smallest_numbers_of_fp16_are_kept(on_card):
+    """The fold's gradient has many, and their sum must cancel."""
+    x = (np.arange(-4, 4) * 2.0**-24).astype(FP16).reshape(1, 1, 1, 8)
+    np.testing.assert_array_equal(jax.jit(partial(pool.average_pool, counts_padding=False))(x), x)
 
 
 @pytest.mark.parametrize("counts_padding", [True, False])
