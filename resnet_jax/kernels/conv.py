@@ -121,18 +121,6 @@ def windowed_conv(images: Array, kernel: Array) -> Array:
     return y.reshape(batch, height, width, -1)
 
 
-def patch_conv(x: Array, kernel: Array, stride: int) -> Array:
-    """`conv_reference` as one matmul, which reads the kernel in the layout that cuDNN does.
-
-    On a map smaller than the kernel, XLA transposes the kernel and its gradient for cuDNN.
-    """
-    pad = len(kernel) // 2
-    patches = all_taps(x, Geometry((len(kernel), len(kernel)), stride, (pad, pad)))
-    weights = jnp.moveaxis(kernel, 3, 0).reshape(kernel.shape[3], -1)
-    y = affine(patches.reshape(-1, patches.shape[-1]), weights.T, None)
-    return y.reshape(*patches.shape[:-1], -1)
-
-
 @jax.custom_vjp
 def paired_conv(x: Array, kernel: Array) -> Array:
     """`conv_reference` for a 3x3 kernel and an even width, two neighbouring outputs at a time.

@@ -7,12 +7,10 @@ from functools import partial
 import jax
 from jax import Array
 
-from resnet_jax.kernels.conv import conv, patch_conv
+from resnet_jax.kernels.conv import conv
 from resnet_jax.kernels.hopper.cuda import small_norm
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
 from resnet_jax.models.layers import needs_projection
-
-_PATCHES_UP_TO = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +34,8 @@ class StripLayers(FastLayers):
         return self._strips(x, suffix, features, size, 1, skip, relu=True)
 
     def _fits(self, x: Array, stride: int, features: int) -> bool:
-        return self.axis is None and small_norm.fits(_rows(x, stride), features)
+        rows = len(x) * math.prod(math.ceil(side / stride) for side in x.shape[1:3])
+        return self.axis is None and small_norm.fits(rows, features)
 
     def _strips(
         self,
@@ -50,14 +49,9 @@ class StripLayers(FastLayers):
         relu: bool,
     ) -> Array:
         layer = ConvVariables((size, size, x.shape[-1], features), name=f"conv{suffix}")
-        few_rows = size > 1 and _rows(x, stride) <= _PATCHES_UP_TO
-        y = layer(x, partial(patch_conv if few_rows else conv, stride=stride))
+        y = layer(x, partial(conv, stride=stride))
         held = NormVariables(features, None, name=f"norm{suffix}")
         with jax.named_scope(f"norm{suffix}"):
             y, batch = small_norm.small_batch_norm(y, held.scale, held.bias, shortcut, relu=relu)
         held.mean.value, held.var.value = batch
         return y
-
-
-def _rows(x: Array, stride: int) -> int:
-    return len(x) * math.prod(math.ceil(side / stride) for side in x.shape[1:3])

@@ -136,13 +136,6 @@ def test_windowed_conv(width):
     assert_same_function(*(lambda x, k, f=f: (f(x, k), None) for f in forms), *arguments)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_patch_conv(stride):
-    arguments = normal(2, 2, 3, 5), normal(3, 3, 5, 4)
-    forms = (conv.patch_conv, conv.conv_reference)
-    assert_same_function(*(lambda x, k, f=f: (f(x, k, stride), None) for f in forms), *arguments)
-
-
 def test_pool_has_no_scatter():
     def loss(x):
         return pool.norm_relu_pool(x, np.ones(4), np.zeros(4))[0].sum()
