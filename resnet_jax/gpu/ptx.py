@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from input_pipeline.resources import usable_cpus
 from resnet_jax.gpu import nvrtc
+from resnet_jax.gpu.deferred import deferred
 from resnet_jax.gpu.traced import PTX_TARGET
 
 # The first with `wgmma`. A driver refuses the version of a newer NVRTC, which the wheels may be.
@@ -51,27 +50,22 @@ def call(kernel: Kernel, outputs: tuple[Any, ...], *inputs: Any) -> tuple[jax.Ar
         "shared_mem_bytes": kernel.shared_bytes,
         "output_indices": tuple(range(len(inputs), len(inputs) + len(outputs))),
     }
-    results = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in outputs)
+    like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
     code = assembly(kernel.source, kernel.macros)
+
+    def launch(*inputs: Any) -> Any:
+        text = re.sub(r"^\.version .*", _VERSION, code.result(), flags=re.MULTILINE)
+        fields = (f"{k} = {json.dumps(v)}" for k, v in (settings | {"kernel_data": text}).items())
+        config = f"{{{', '.join(fields)}}}"
+        return jax.ffi.ffi_call(
+            PTX_TARGET, like, custom_call_api_version=2, legacy_backend_config=config
+        )(*inputs)
+
     with jax.named_scope(f"flops_{kernel.flops}"):  # for the profile, which cannot look inside
-        return tuple(_CALL.bind(*inputs, code=code, settings=(*settings.items(),), results=results))
+        return deferred(launch, like, *inputs)
 
 
 @functools.cache
 def assembly(source: Path, macros: tuple[tuple[str, int | str], ...]) -> Future[str]:
     """Only lowering waits for it, so a program's kernels compile side by side."""
     return _POOL.submit(nvrtc.compile_ptx, source, dict(macros), "9.0a")
-
-
-def _custom_call(*inputs: Any, code: Future[str], settings: Any, results: Any) -> Any:
-    text = re.sub(r"^\.version .*", _VERSION, code.result(), flags=re.MULTILINE)
-    config = ", ".join(f"{k} = {json.dumps(v)}" for k, v in (*settings, ("kernel_data", text)))
-    options: Any = {"custom_call_api_version": 2, "legacy_backend_config": f"{{{config}}}"}
-    return jax.ffi.ffi_call(PTX_TARGET, results, **options)(*inputs)
-
-
-_CALL = Primitive("cuda_kernel")
-_CALL.multiple_results = True
-_CALL.def_impl(_custom_call)
-_CALL.def_abstract_eval(lambda *inputs, code, settings, results: results)
-mlir.register_lowering(_CALL, mlir.lower_fun(_custom_call), platform="cuda")

@@ -38,12 +38,12 @@ class HopperPlan:
         return {shape: self.table.choose(shape) for shape in self.passes}
 
     def layers(self, folds: Any, axis: str | None, *, in_parallel: bool = False) -> FastLayers:
-        """`in_parallel` traces the kernels of `passes` now, on all cores."""
+        """`in_parallel` starts tracing the kernels of `passes`, on all cores."""
         if self.small:
             return StripLayers(folds, axis)
         kernels = {shape: tiles for shape, tiles in self.choices.items() if tiles and in_parallel}
         exported = export_kernels(kernels, self.multiprocessors)
-        run = Runner(self.table.choose, self.multiprocessors, exported.get, cuda=True)
+        run = Runner(self.table.choose, self.multiprocessors, exported, cuda=True)
         return HopperLayers(folds, axis, run=run)
 
     def left_to_xla(self) -> dict[str, str]:

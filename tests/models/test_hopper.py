@@ -165,7 +165,7 @@ def test_kernels_that_other_processes_traced_take_the_place_of_tracing(monkeypat
     lowered = call.trace(shape.operands()).lower(lowering_platforms=("cuda",))
     assert "hopper_wgmma_narrow_mosaic" in lowered.as_text()
     monkeypatch.setattr(traced, "SOURCE", "edited since")
-    assert parallel.export_kernels({shape: TILES}, 132) == {}
+    assert parallel.export_kernels({shape: TILES}, 132)(shape) is None
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ class Runner:
     choose: Callable[[Shape], Tiles | None]
     """None leaves a fusion to XLA, or takes one with follow-on matmuls apart."""
     multiprocessors: int
-    exported: Callable[[Shape], bytes | None] = lambda shape: None
-    """The kernels that are traced already."""
+    exported: Callable[[Shape], bytes | None] | None = None
+    """From `parallel.export_kernels`."""
     cuda: bool = False
     """Whether the CUDA C kernels run, or their references."""
 
@@ -40,4 +40,4 @@ class Runner:
     def _launch(self, shape: Shape, tiles: Tiles, operands: Operands) -> Results:
         from resnet_jax.kernels.hopper.kernel import launch
 
-        return launch(shape, tiles, self.multiprocessors, operands, self.exported(shape))
+        return launch(shape, tiles, self.multiprocessors, operands, self.exported)

@@ -6,6 +6,7 @@ sums, which XLA adds up. Nothing is atomic, so the result is the same every time
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array
 
+from resnet_jax.gpu.deferred import deferred
 from resnet_jax.kernels.hopper.fusions import (
     FUSIONS,
     NARROW,
@@ -35,16 +37,22 @@ def launch(
     tiles: Tiles,
     multiprocessors: int,
     operands: Operands,
-    exported: bytes | None = None,
+    exported: Callable[[Shape], bytes | None] | None = None,
 ) -> Results:
     """The follow-on matmuls that `shape` leaves out are left out of the results.
 
-    `exported` is this kernel's `mosaic_call`, if another process has traced it.
+    `exported` waits for a kernel's `mosaic_call`, which another process is tracing.
     """
     call = functools.partial(mosaic_call, shape, tiles, multiprocessors)
     inputs = kernel_inputs(shape, operands)
+    like = _output_types(shape, _blocks(shape, tiles, multiprocessors) * tiles.warpgroups)
+
+    def once_traced(inputs: dict[str, Array]) -> Any:
+        data = exported and exported(shape)
+        return (jax.export.deserialize(bytearray(data)).call if data else call)(inputs)
+
     with jax.named_scope(f"flops_{shape.flops}"):  # for the profile, which cannot look inside
-        results = (jax.export.deserialize(bytearray(exported)).call if exported else call)(inputs)
+        results = deferred(once_traced, like, inputs) if exported else call(inputs)
     for name in filter(results.__contains__, ("sums", "next_sums")):
         results[name] = tuple(results[name].sum(axis=0))
     if shape.left:
@@ -56,9 +64,7 @@ def mosaic_call(
     shape: Shape, tiles: Tiles, multiprocessors: int, inputs: dict[str, Array]
 ) -> dict[str, Any]:
     """The kernel alone. Each warpgroup's sums are still apart."""
-    column_tiles = shape.columns // tiles.columns
-    wanted = pl.cdiv(pl.cdiv(shape.rows, tiles.rows), tiles.warpgroups)
-    blocks = max(1, min(multiprocessors // column_tiles, wanted))
+    blocks = _blocks(shape, tiles, multiprocessors)
     all_warpgroups = blocks * tiles.warpgroups
     outputs = _output_types(shape, all_warpgroups)
 
@@ -72,7 +78,7 @@ def mosaic_call(
         body,
         out_type=tuple(outputs.values()),
         scratch_types=_buffers(shape, tiles),
-        grid=(blocks, column_tiles),
+        grid=(blocks, shape.columns // tiles.columns),
         grid_names=("block", "column"),
         num_threads=tiles.warpgroups,
         thread_name="warpgroup",
@@ -80,6 +86,12 @@ def mosaic_call(
         compiler_params=COMPILER_PARAMS,
     )
     return dict(zip(outputs, kernel(*inputs.values()), strict=True))
+
+
+def _blocks(shape: Shape, tiles: Tiles, multiprocessors: int) -> int:
+    """For each range of the columns."""
+    wanted = pl.cdiv(pl.cdiv(shape.rows, tiles.rows), tiles.warpgroups)
+    return max(1, min(multiprocessors // (shape.columns // tiles.columns), wanted))
 
 
 def kernel_inputs(shape: Shape, operands: Operands) -> dict[str, Array]:

@@ -1,14 +1,15 @@
 """Tracing a step's kernels on many cores.
 
 Pallas takes a third of a second of Python for each, and a ResNet has over fifty. Processes that
-never touch the card do that side by side, and the step then calls what they exported.
+never touch the card do that side by side while the step is traced, which calls their exports.
 Starting them sooner than the step's own tracing is slower: they then hold up the run's set-up.
 """
 
 import contextlib
 import functools
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
@@ -22,11 +23,25 @@ _MOST_PROCESSES = 14
 _FEWEST_PROCESSES = 3  # each takes as long to start as ten kernels take to trace
 
 
-def export_kernels(kernels: Mapping[Shape, Tiles], multiprocessors: int) -> dict[Shape, bytes]:
-    """Any that is missing from the result is traced in its place, which also reports its faults."""
+def export_kernels(
+    kernels: Mapping[Shape, Tiles], multiprocessors: int
+) -> Callable[[Shape], bytes | None] | None:
+    """It returns at once, with a function that waits for a kernel, or None if the cores are few.
+
+    A kernel that is missing is then traced in its place, which also reports its faults.
+    """
     count = min(usable_cpus(), _MOST_PROCESSES, len(kernels))
     if count < _FEWEST_PROCESSES:
-        return {}
+        return None
+    pool = ThreadPoolExecutor(1, "export")
+    exported = pool.submit(_in_processes, kernels, multiprocessors, count)
+    pool.shutdown(wait=False)
+    return lambda shape: exported.result().get(shape)
+
+
+def _in_processes(
+    kernels: Mapping[Shape, Tiles], multiprocessors: int, count: int
+) -> dict[Shape, bytes]:
     by_cost = sorted(kernels.items(), key=lambda kernel: kernel[1].rows * kernel[1].columns)
     exported: dict[Shape, bytes] = {}
     with contextlib.suppress(RunError, OSError), contextlib.ExitStack() as stack:
