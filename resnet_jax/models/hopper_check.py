@@ -22,11 +22,14 @@ from resnet_jax.errors import RunError, card_seems_taken, lacks_memory, summaris
 from resnet_jax.gpu import traced, wheels
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import PREALLOCATE, PRECISIONS, data_mesh
+from resnet_jax.kernels.hopper.cuda import pool, split
 from resnet_jax.kernels.hopper.table import TileTable
+from resnet_jax.kernels.max_pool import Window, max_pool
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.fused_resnet import FusedResNet
 from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables
+from resnet_jax.models.pieces import Average
 from resnet_jax.models.registry import variable_shapes
 from resnet_jax.models.resnet import Bottleneck
 
@@ -34,9 +37,12 @@ CHECKED = {
     ("NVIDIA H200", "0.11.2", 13),
     ("NVIDIA H100 80GB HBM3", "0.11.2", 13),
 }
-"""The card, JAX and CUDA on which we have tested the kernels, and trained with them."""
+"""The card, JAX and CUDA on which we have tested the kernels, and trained with them.
 
-TOLERANCE = {"loss": 0.01, "batch_stats": 0.02, "gradient": 0.35}
+Those in CUDA C have run only on the H200, whose chip is this H100's.
+"""
+
+TOLERANCE = {"loss": 0.01, "batch_stats": 0.02, "gradient": 0.35, "kernel": 0.02}
 """Of each array's norm. Roundings tip some ReLUs, which moves a gradient much more than a value."""
 
 _DEPTHS, _BATCH, _CLASSES = (2, 2, 2), 16, 8
@@ -103,7 +109,7 @@ def _compare_here(plan: HopperPlan, precision: str, device: Any) -> str:
 
 def compare(plan: HopperPlan, precision: str, device: Any = None) -> str:
     """How a short ResNet's step in the kernels differs from XLA's, or an empty string."""
-    found = distances(plan, precision, device)
+    found = distances(plan, precision, device) | _distances_beside(precision, device)
     name, part = max(found, key=lambda key: found[key] / TOLERANCE[key[1]])
     if found[name, part] <= TOLERANCE[part]:
         return ""
@@ -140,6 +146,26 @@ def distances(plan: HopperPlan, precision: str, device: Any = None) -> dict[tupl
         (jax.tree_util.keystr(path[1:], simple=True, separator="/"), path[0].key): distance
         for path, distance in jax.tree.leaves_with_path(both)
     }
+
+
+def _distances_beside(precision: str, device: Any) -> dict[tuple[str, str], float]:
+    """Of the kernels that such a step lacks: the other networks' pools, and `split`."""
+
+    def pools(x: Array) -> Array:
+        return pool.average_pool(max_pool(x, Window(3, 2), pool.unpool), False)
+
+    def plain_pools(x: Array) -> Array:
+        return Average(False)(max_pool(x, Window(3, 2)).astype(np.float32)).astype(x.dtype)
+
+    def pairs(x: Array) -> dict[str, tuple[Array, Array]]:
+        (y, back), (wanted, plain_back) = jax.vjp(pools, x), jax.vjp(plain_pools, x)
+        flat = x.ravel().astype(np.float32)
+        vectors = jnp.concatenate(split.split(flat, [(0, 64), (64, flat.size - 64)]))
+        return {"pool": (back(y)[0], plain_back(wanted)[0]), "split": (vectors, flat)}
+
+    x = np.random.default_rng(0).standard_normal((2, 9, 9, 16)).astype(PRECISIONS[precision].dtype)
+    found = jax.jit(pairs)(jax.device_put(x, device))
+    return {(name, "kernel"): _distance(*np.array(pair, "f")) for name, pair in found.items()}
 
 
 def _gradient(model: FusedResNet, variables: Any, images: Array, labels: Array) -> Any:

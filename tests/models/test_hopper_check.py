@@ -3,10 +3,12 @@ import signal
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from resnet_jax.cluster.child import ChildDied
 from resnet_jax.errors import RunError
+from resnet_jax.gpu import ptx
 from resnet_jax.gpu.devices import HopperCard, data_mesh, hopper_card
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import reference
@@ -91,6 +93,7 @@ def test_the_comparison_passes_rounding_and_finds_one_wrong_kernel(monkeypatch):
     """The references stand in for the kernels."""
     monkeypatch.setattr(hopper_check, "_DEPTHS", (1,))
     monkeypatch.setattr(hopper_check, "_BATCH", 2)
+    monkeypatch.setattr(hopper_check, "_distances_beside", lambda *_: {})
 
     def fault_with(stand_in):
         def layers(self, folds, axis):
@@ -108,6 +111,15 @@ def test_the_comparison_passes_rounding_and_finds_one_wrong_kernel(monkeypatch):
 
     assert fault_with(reference) == ""
     assert "differs from XLA's, by" in fault_with(half_of_the_rows)
+
+
+def test_the_comparison_runs_the_pools_and_split(cuda_device, monkeypatch):
+    if cuda_device.platform == "gpu" and not hopper_card(cuda_device):
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(hopper_check, "distances", lambda *_: {})
+    assert hopper_check.compare(LARGE, "bf16", cuda_device) == ""
+    monkeypatch.setattr(ptx, "call", lambda _, outputs, *inputs: [*map(jnp.ones_like, outputs)])
+    assert min(hopper_check._distances_beside("bf16", cuda_device).values()) > 0.5
 
 
 @pytest.mark.gpu
