@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import jax
 import msgspec
 
+from resnet_jax.gpu import wheels
 from resnet_jax.gpu.patches import as_loaded
 from resnet_jax.storage import paths
 
@@ -114,7 +115,9 @@ def _key(parts: Any) -> str:
 
 @functools.cache
 def _versions() -> list[str]:
-    return [sys.version, *map(importlib.metadata.version, _LIBRARIES)]
+    """NVRTC's too, since a program holds the PTX that it made."""
+    nvrtc = [version for name, version in wheels.nvidia_versions().items() if "nvrtc" in name]
+    return [sys.version, *map(importlib.metadata.version, _LIBRARIES), *nvrtc]
 
 
 def _prune(folder: Path) -> None:

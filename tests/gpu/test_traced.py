@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from resnet_jax.gpu import traced
+from resnet_jax.gpu.traced import _versions
 
 
 @pytest.fixture
@@ -35,6 +36,11 @@ def test_a_program_is_traced_again_when_anything_in_its_key_changes(folder, monk
     ):
         change()
         assert [is_traced("a"), is_traced("a")] == [True, False]
+
+
+def test_nvrtcs_version_is_in_the_key(monkeypatch):
+    monkeypatch.setattr(traced.wheels, "nvidia_versions", lambda: {"nvidia-cuda-nvrtc": "99.0"})
+    assert "99.0" in _versions.__wrapped__()  # conftest replaces the module's
 
 
 def test_an_edit_of_the_source_counts_and_one_during_a_run_is_never_kept(folder, monkeypatch):
