@@ -6,11 +6,12 @@ It trains at 160 px and, for the last quarter, at 192, and validates at 256. FFC
 top-1 with blur pooling and test-time flips, which this does without, so expect somewhat less. Its
 accuracy is unverified: this file has run only on a mock tree.
 
-On one H200 the step does at least 16,326 images/s at 192 px, so the loader should set the pace.
-Its measured 12,644 images/s, from a packed set on 16 cores at 224 px, imply 70 minutes.
+On one H200 the step does a measured 16,326 images/s at 192 px, without the CUDA C kernels, so the
+loader should set the pace. Its measured 12,644 images/s, from a packed set on 16 cores at 224 px,
+imply 70 minutes.
 
-On Tiny ImageNet, Muon passes SGD's accuracy in three fifths of the epochs. These flags try it here,
-with less decay for the longer run. They too are unverified on ImageNet:
+These flags try `tiny_fast`'s Muon here, with a lower rate and less decay for the longer run. They
+too are unverified on ImageNet:
 
     --set optimizer.name=muon --set optimizer.lr=0.002 --set optimizer.lr_batch_size=0
     --set optimizer.momentum=0.85 --set optimizer.weight_decay=0.1
