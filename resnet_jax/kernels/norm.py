@@ -131,14 +131,22 @@ def parameter_gradients(x: Array, dy: Array, batch: Moments) -> tuple[Array, Arr
     return products * jax.lax.rsqrt(batch.var + EPSILON), dbias
 
 
+def through_moments(
+    batch: Moments, dscale: Array, dbias: Array, rows: int, axis: str | None
+) -> tuple[Array, Array]:
+    """For a kernel that does `input_gradient`: the slope in `x - mean`, and the offset."""
+    inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
+    return average((dscale * inverse_std / rows, dbias / rows), axis)
+
+
 def input_gradient(
     x: Array, dy: Array, batch: Moments, scale: Array, dscale: Array, dbias: Array
 ) -> Array:
     """The gradient of `x`, with its paths through the mean and the variance."""
     rows = x.size // x.shape[-1]
     inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
-    through_moments = (widen(x) - batch.mean) * (inverse_std * dscale / rows) + dbias / rows
-    return ((widen(dy) - through_moments) * (scale * inverse_std)).astype(x.dtype)
+    through = (widen(x) - batch.mean) * (inverse_std * dscale / rows) + dbias / rows
+    return ((widen(dy) - through) * (scale * inverse_std)).astype(x.dtype)
 
 
 @jax.custom_jvp

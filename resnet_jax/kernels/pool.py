@@ -62,9 +62,9 @@ def _backward(
     x, winners, place, batch, scale, bias = saved
     dy = jnp.where(norm.normalize(winners, batch, scale, bias) > 0, dy, 0)
     dscale, dbias = norm.parameter_gradients(winners, dy, batch)
-    inverse_std, rows = jax.lax.rsqrt(batch.var + norm.EPSILON), x.size // x.shape[-1]
-    through = norm.average((dscale * inverse_std / rows, dbias / rows), axis)
-    dx = unpool(dy, place, x.shape, window, x, batch.mean, scale * inverse_std, *through)
+    through = norm.through_moments(batch, dscale, dbias, x.size // x.shape[-1], axis)
+    gain = scale * jax.lax.rsqrt(batch.var + norm.EPSILON)
+    dx = unpool(dy, place, x.shape, window, x, batch.mean, gain, *through)
     return dx, None, dscale, dbias
 
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import ACTIVATE, MOMENTS, NORM_BACK, NORM_SUMS, Operands
-from resnet_jax.kernels.norm import EPSILON, Moments, average, moments_from_sums
+from resnet_jax.kernels.norm import EPSILON, Moments, moments_from_sums, through_moments
 
 
 def rows_of(x: Array) -> Array:
@@ -66,6 +66,5 @@ def slopes(
     axis: str | None, sums: tuple[Array, ...], batch: Moments, rows: int
 ) -> tuple[tuple[Array, Array], Array, Array]:
     """The last two vectors of `NORM_BACK`, and the gradients of the scale and the bias."""
-    inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
-    dscale, dbias = sums[0] * inverse_std, sums[1]
-    return average((dscale * inverse_std / rows, dbias / rows), axis), dscale, dbias
+    dscale, dbias = sums[0] * jax.lax.rsqrt(batch.var + EPSILON), sums[1]
+    return through_moments(batch, dscale, dbias, rows, axis), dscale, dbias
