@@ -11,14 +11,14 @@ from resnet_jax.kernels.cpu.conv import collapses, conv, conv_of_small_map
 from resnet_jax.kernels.cpu.grouped import by_groups, depthwise
 from resnet_jax.kernels.cpu.max_pool import max_pool
 from resnet_jax.kernels.cpu.norm import batch_norm
-from resnet_jax.kernels.max_pool import Window
+from resnet_jax.kernels.pool import WINDOW
 from resnet_jax.models.fast_layers import ConvVariables, FastLayers, NormVariables
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuLayers(FastLayers):
     def stem(self, x: Array, features: int) -> Array:
-        return max_pool(self._conv_norm(x, "", features, 7, 2, relu=True), Window(3, 2, (1, 1)))
+        return max_pool(self._conv_norm(x, "", features, 7, 2, relu=True), WINDOW)
 
     def _conv_norm(
         self, x: Array, suffix: str, features: int, size: int, stride: int, *, relu: bool

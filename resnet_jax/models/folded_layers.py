@@ -25,13 +25,11 @@ from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import WIDEN, Operands
 from resnet_jax.kernels.hopper.norm import rows_of
 from resnet_jax.kernels.hopper.tiles import Shape
-from resnet_jax.kernels.max_pool import Window
 from resnet_jax.kernels.norm import EPSILON
+from resnet_jax.kernels.pool import WINDOW
 from resnet_jax.models.fast_layers import ConvVariables, NormVariables
 from resnet_jax.models.layers import ReferenceLayers, needs_projection
 from resnet_jax.models.pieces import Conv, same
-
-_STEM_POOL = Window(3, 2, (1, 1))
 
 
 class Folded(NamedTuple):
@@ -48,7 +46,7 @@ class FoldedLayers(ReferenceLayers):
     train: bool = False
 
     def stem(self, x: Array, features: int) -> Array:
-        return self.max_pool(self.conv_norm_relu(x, "", features, size=7, stride=2), _STEM_POOL)
+        return self.max_pool(self.conv_norm_relu(x, "", features, size=7, stride=2), WINDOW)
 
     def conv_norm_relu(
         self, x: Array, suffix: str, features: int, *, size: int, stride: int = 1

@@ -10,8 +10,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.max_pool import Window
 from resnet_jax.kernels.norm import widen
+from resnet_jax.kernels.pool import WINDOW
 from resnet_jax.models import resnet
 from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.folded_layers import FoldedLayers
@@ -67,7 +67,7 @@ class Stem(nn.Module):
             x = self.layers.conv_norm_relu(x, "1", self.width // 2, size=3, stride=stride)
             x = self.layers.conv_norm_relu(x, "2", self.width // 2, size=3)
             x = self.layers.conv_norm_relu(x, "3", self.width, size=3)
-            return x if self.small else self.layers.max_pool(x, Window(3, 2, (1, 1)))
+            return x if self.small else self.layers.max_pool(x, WINDOW)
         if self.small:
             return self.layers.conv_norm_relu(x, "", self.width, size=3)
         return self.layers.stem(x, self.width)

@@ -19,6 +19,7 @@ from resnet_jax.kernels.hopper import fusions
 from resnet_jax.kernels.hopper.cuda import launching
 from resnet_jax.kernels.hopper.cuda.launching import CHANNELS, CHUNK_BYTES, WARPGROUP, floats
 from resnet_jax.kernels.hopper.fusions import Operands, plain_reference
+from resnet_jax.kernels.hopper.norm import rows_of
 from resnet_jax.kernels.norm import widen
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -39,7 +40,7 @@ def fits(x: Any, features: int) -> bool:
 def forward_reference(x: Array, norm: Sequence[Array], kernel: Array) -> tuple[Array, Sums]:
     """The sums are those of the output and of its square."""
     y = conv_reference(_activated(x, norm), kernel)
-    return y, plain_reference(fusions.MOMENTS, Operands(addend=y.reshape(-1, y.shape[-1]))).sums
+    return y, plain_reference(fusions.MOMENTS, Operands(addend=rows_of(y))).sums
 
 
 def forward(
@@ -55,8 +56,8 @@ def backward_reference(
     """The gradient of the ReLU's input, its `fusions.NORM_SUMS`, and the kernel's gradient."""
     wide = map(widen, (_activated(x, norm), kernel.astype(x.dtype)))
     dx, dkernel = jax.vjp(conv_reference, *wide)[1](widen(dy))
-    dx, rows = dx.astype(x.dtype), (-1, x.shape[-1])
-    operands = Operands(addend=dx.reshape(rows), other=x.reshape(rows), vectors=tuple(norm))
+    dx = dx.astype(x.dtype)
+    operands = Operands(addend=rows_of(dx), other=rows_of(x), vectors=tuple(norm))
     gated = fusions.NORM_SUMS.formula(dx, widen(x), *norm)
     return gated, plain_reference(fusions.NORM_SUMS, operands).sums, dkernel
 
