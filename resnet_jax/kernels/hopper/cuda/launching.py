@@ -26,16 +26,12 @@ def type_macros(dtype: Any) -> dict[str, int | str]:
     return {"ELEMENT_BYTES": dtype.itemsize, "HALF_TYPE": _HALF_TYPES.get(dtype.name, "bf16")}
 
 
-def product_macros(dtype: Any, *widths: int) -> dict[str, int | str]:
+def product_macros(dtype: Any, width: int) -> dict[str, int | str]:
     """For `product` of `device.cuh`: inline assembly must spell out each of its registers."""
-
-    def overload(width: int) -> str:
-        places = ",".join(f"%{index}" for index in range(width // 2))
-        after = ",".join(f'"%{width // 2 + index}"' for index in range(4))
-        registers = ",".join(f'"+f"(d[{index}])' for index in range(width // 2))
-        return f'F({width},"{places}",{after},{registers})'
-
-    return {**type_macros(dtype), "PRODUCTS(F)": " ".join(map(overload, widths))}
+    places = ",".join(f"%{index}" for index in range(width // 2))
+    after = ",".join(f'"%{width // 2 + index}"' for index in range(4))
+    registers = ",".join(f'"+f"(d[{index}])' for index in range(width // 2))
+    return {**type_macros(dtype), "PRODUCTS(F)": f'F({width},"{places}",{after},{registers})'}
 
 
 def for_tensor_cores(weights: Array, dtype: Any) -> Array:
