@@ -81,9 +81,11 @@ def prepare(
     """`batch` is of `block.narrow`. It also gives the moments of each layer's norm."""
     narrow, _, bias, shortcut, layers = jax.lax.stop_gradient(block)
     # The ReLU of a norm's bias is no further from the mean than its scale, and costs no kernel.
-    estimates = (jnp.maximum(bias, 0), fold.estimate_mean(widen(shortcut), axis))
+    estimates = [jnp.maximum(bias, 0)]
+    if len(layers) > 1:
+        estimates.append(fold.estimate_mean(widen(shortcut), axis))
     # Rounded, so that the ReLU's zeros are exact when they are centred.
-    centres = tuple(widen(x.astype(narrow.dtype)) for x in estimates[: len(layers)])
+    centres = tuple(widen(x.astype(narrow.dtype)) for x in estimates)
     results = _centre(run, block, batch, centres)
     each = zip(layers, centres, results, strict=True)
     folds = tuple(folding.fold(run, axis, done, centre, *layer) for layer, centre, done in each)
