@@ -162,7 +162,7 @@ def test_the_small_batch_norm(on_card, rows, relu, shortcut):
     arguments = (x, *rng.standard_normal((2, 16), np.float32), added - 3 if shortcut else None)
     both = (small_norm.small_batch_norm, small_norm.small_batch_norm_reference)
     results = (value_and_gradients(partial(norm, relu=relu), *arguments) for norm in both)
-    assert_trees_close(*results, 2e-4)
+    assert_trees_close(*results, 1e-4)
 
 
 def test_the_small_batch_norm_in_half_precision(on_card):
