@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+COEFFICIENTS = (3.4445, -4.775, 2.0315)
+"""Of the Newton-Schulz polynomial. optax keeps them in the state."""
+
 _NEWTON_SCHULZ_STEPS = 5
 _RMS = 0.2  # that of Adam's updates, so that one learning rate serves both (Liu et al. 2025)
 _EPSILON = 1e-8
@@ -48,7 +51,7 @@ def _orthogonal_momentum(beta: Any, dtype: Any) -> optax.GradientTransformation:
         )
         return _orthogonalised(nesterov, state.ns_coeffs, dtype), state._replace(count=count, mu=mu)
 
-    return optax.GradientTransformation(optax.contrib.scale_by_muon().init, update)
+    return optax.GradientTransformation(optax.contrib.scale_by_muon(COEFFICIENTS).init, update)
 
 
 def _matrix(kernel: Array) -> Array:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from resnet_jax.config import Config
 from resnet_jax.errors import InputError
+from resnet_jax.training.muon import COEFFICIENTS
 from resnet_jax.training.optimizer import Hyperparameters, build_optimizer, schedule_free_average
-
-STARTS_AT_ZERO = ("sgd", "adamw", "lars", "lamb", "lion")
 
 _GROWTH_INTERVAL = 2000
 _COUNTERS = ("step", "loss_scale", "totals", "latest")
@@ -70,10 +70,12 @@ def state_initializer(config: Config) -> Callable[[Any], TrainState]:
 
     def initial(variables: Any) -> TrainState:
         params = variables["params"]
-        if config.optimizer.name in STARTS_AT_ZERO:  # which spares a compilation and two transfers
-            slots = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, params))
-        else:
+        if config.optimizer.build:
             slots = jax.device_get(init(params))
+        else:  # ours start at zero, which spares a compilation and two transfers
+            slots = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, params))
+            if config.optimizer.name == "muon":
+                slots = optax.tree.set(slots, ns_coeffs=np.array(COEFFICIENTS, np.float32))
         state = TrainState(params, variables["batch_stats"], slots)
         averages = config.optimizer.ema or jax.eval_shape(schedule_free_average, slots, params)
         return state._replace(ema=state.variables if averages else None)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 from resnet_jax.training.muon import muon
 from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
-from resnet_jax.training.state import STARTS_AT_ZERO
+from resnet_jax.training.state import state_initializer
 from tests.training.small import small_config
 
 # Two alike, their transpose, a square one, and one of another rank with their matrix's shape.
@@ -56,9 +58,9 @@ def test_its_matmuls_are_by_shape_and_in_no_loop():
     assert (text.count("dot_general"), "while" in text) == (2 * 5 * 3, False)
 
 
-@pytest.mark.parametrize("name", STARTS_AT_ZERO)
-def test_the_optimizers_whose_state_is_not_computed_do_start_at_zero(name):
+@pytest.mark.parametrize("name", ["sgd", "adamw", "lars", "lamb", "lion", "muon"])
+def test_a_state_that_is_not_computed_is_the_optimizers_own_first(name):
     config = small_config(optimizer__name=name)
-    leaves = jax.tree.leaves(build_optimizer(config, Hyperparameters.of(config, 1)).init(tree(0)))
-    assert leaves
-    assert not any(leaf.any() for leaf in leaves)
+    wanted = build_optimizer(config, Hyperparameters.of(config, 1)).init(tree(0))
+    found = state_initializer(config)({"params": tree(0), "batch_stats": {}}).opt_state
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), found, wanted)
