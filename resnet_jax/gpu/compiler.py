@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from input_pipeline.resources import usable_memory_bytes
 from resnet_jax import jax_internals
 from resnet_jax.gpu import host_heap
+from resnet_jax.gpu.custom_calls import compiling_kernels
 from resnet_jax.gpu.devices import is_cuda
-from resnet_jax.gpu.mosaic import compiling_kernels
 from resnet_jax.storage import paths
 
 CACHE_BYTES = 2 * 2**30
@@ -31,6 +31,7 @@ def compile_program(
     library_matmuls: bool,
     one_graph: bool = False,
     overlap: bool = True,
+    tune_fusions: bool = True,
     deterministic: bool = False,
     graphs: bool = True,
     low_memory: bool = False,
@@ -43,6 +44,8 @@ def compile_program(
 
     `one_graph` launches the whole program as a CUDA graph, whose independent kernels may `overlap`.
     That halves a small step, and slows one that fills the card, most of all in persistent kernels.
+
+    `tune_fusions` has XLA compile and time several forms of each elementwise kernel and reduction.
 
     `deterministic` rules out atomic sums, and the autotuning that may choose anew in each process.
     Without `graphs`, a trace can tell which operation each kernel belongs to.
@@ -59,6 +62,8 @@ def compile_program(
     if is_cuda(mesh.devices.flat[0]):
         if library_matmuls:
             options["xla_gpu_enable_triton_gemm"] = False
+        if not tune_fusions:
+            options["xla_gpu_experimental_enable_fusion_autotuner"] = False
         if not graphs:
             options["xla_gpu_enable_command_buffer"] = ""
         elif one_graph:

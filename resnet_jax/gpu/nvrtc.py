@@ -16,6 +16,8 @@ from jax.experimental.buffer_callback import buffer_callback
 from resnet_jax.errors import RunError
 from resnet_jax.gpu import traced, wheels
 
+_JIT_LOG_VERBOSE = 12
+
 Constants = Mapping[str, int | str]
 """The source's macros."""
 
@@ -58,6 +60,15 @@ def compile_cubin(source: Path, constants: Constants, compute_capability: str) -
 
 def compile_ptx(source: Path, constants: Constants, compute_capability: str) -> str:
     return _compile(source, constants, f"compute_{compute_capability}", "PTX")[:-1].decode()
+
+
+def preload(ptx: str, device: Any) -> None:
+    """Have the driver compile it into its own cache, with the option that XLA will give."""
+    context, module = ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device.local_hardware_id)
+    _call("cuCtxSetCurrent", context)
+    option, value = ctypes.byref(ctypes.c_int(_JIT_LOG_VERBOSE)), ctypes.byref(ctypes.c_void_p(1))
+    _call("cuModuleLoadDataEx", ctypes.byref(module), ptx.encode(), 1, option, value)
 
 
 def _compile(source: Path, constants: Constants, architecture: str, result: str) -> bytes:

@@ -65,6 +65,11 @@ def call(kernel: Kernel, outputs: tuple[Any, ...], *inputs: Any) -> tuple[jax.Ar
         return deferred(launch, like, *inputs)
 
 
+def code_of(call: Any) -> str:
+    """From the attributes of a lowered `call`."""
+    return json.loads(call["backend_config"].value.partition("kernel_data = ")[2][:-1])
+
+
 @functools.cache
 def assembly(source: Path, macros: tuple[tuple[str, int | str], ...]) -> Future[str]:
     """Only lowering waits for it, so a program's kernels compile side by side."""

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from concurrent import futures
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -17,6 +19,7 @@ from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import is_out_of_memory
 from resnet_jax.gpu.graphs import FixedInputs
 from resnet_jax.models.hopper_plan import kernel_advice
+from resnet_jax.models.kernel_plan import work_of
 from resnet_jax.training.decoding import Decoding
 from resnet_jax.training.evaluate import Evaluator
 from resnet_jax.training.memory import (
@@ -33,6 +36,8 @@ from resnet_jax.training.state import TrainState
 # Eight are prefetched or held by queued programs. Four of training wait through validation.
 _WINDOWS_ALIVE = 12
 _FRAGMENTATION = 1.02
+# Of the first stage's narrow tensor. Autotuning holds a few wide ones, and cuDNN's workspace.
+_AUTOTUNED_COPIES = 48
 
 
 class CompiledStep:
@@ -92,30 +97,34 @@ class TrainStep(MeshStep):
     def compile_run(self, state: TrainState, sizes: Iterable[int]) -> dict[int, CompiledStep]:
         """All that a run calls, with the step for each size of images.
 
-        Tracing holds the GIL and compiling does not, so one program compiles while the next is
-        traced. The last size has the card to itself: what autotuning finds free decides its plan.
+        Tracing holds the GIL and compiling does not, so each program compiles while the next is
+        traced. On a card with little to spare they take turns, since what autotuning finds free
+        decides the memory plan.
         """
         if self._programs.keys() >= (sizes := {*sizes, self.config.train_size}):
             return self._programs
         likely = self.memory_plan
         if not (self.memory or self.members):
             likely = first_plan(self.config, self.platform, self.mesh.size)
-        with futures.ThreadPoolExecutor(len(sizes) + 1, "compile") as pool:
+        earlier = sorted(sizes - {self.config.train_size, *self._programs})
+        together = self._can_autotune(len(earlier) + 2)
+        with futures.ThreadPoolExecutor(len(earlier) + 3 if together else 1, "compile") as pool:
             unshard = pool.submit(lambda: self._unshard.lower(state).compile())
-            evaluation = pool.submit(self.compile_evaluation)
+            pool.submit(self.compile_evaluation)  # if it fails, it does so again below, or fits
             self.lower(state, likely)
-            futures.wait([evaluation])  # if it failed, it does so again below, or fits by then
             last = pool.submit(self.compile, state)
-            earlier = sorted(sizes - {self.config.train_size, *self._programs})
-            steps = [self._at_size(size) for size in earlier]
-            for step in steps:
+            steps, begun = [], []
+            for size in earlier:
+                steps.append(step := self._at_size(size))
                 step.lower(state, likely)
+                if together:
+                    begun.append(pool.submit(step._compile, state, likely))
             last.result()
-            use = self.memory
-            roomy = use and len(steps) * use.needed_bytes < (use.limit_bytes or math.inf)
-            each = pool.map if roomy else map
-            programs = list(each(lambda step: step._compile(state, self.memory_plan), steps))
             unshard.result()
+        if together and self.memory_plan == likely:
+            programs = [future.result() for future in begun]
+        else:
+            programs = [step._compile(state, self.memory_plan) for step in steps]
         for size, step, program in zip(earlier, steps, programs, strict=True):
             self._programs[size] = step._with_fixed_inputs(program)
         self.compile_evaluation()
@@ -164,6 +173,18 @@ class TrainStep(MeshStep):
         step.plan = dataclasses.replace(step.plan, window=self.plan.window)
         return step
 
+    @functools.cached_property
+    def _limit(self) -> float:
+        """The bytes that a step may use on each device, on which all processes agree."""
+        own = limit_bytes(self.config, self.mesh) or math.inf
+        return -largest_of_all_processes([-own])[0]
+
+    def _can_autotune(self, programs: int) -> bool:
+        """Whether so many surely fit at once. The size of a user's layers is not known."""
+        elements = work_of(self.config, self.platform, self.mesh.size).elements
+        each = _AUTOTUNED_COPIES * elements * np.dtype(self._precision.dtype).itemsize
+        return max(self.members, 1) * programs * each < self._limit and not self.config.model.build
+
     def _advice(self) -> contextlib.AbstractContextManager[None]:
         return kernel_advice() if self.plan.hopper else contextlib.nullcontext()
 
@@ -182,14 +203,13 @@ class TrainStep(MeshStep):
                     raise
             return MemoryEstimate(*largest_of_all_processes(step._estimate(state, *latest)))
 
-        (limit,) = largest_of_all_processes([-(limit_bytes(self.config, self.mesh) or math.inf)])
-        allowed = int(-limit) if math.isfinite(limit) else None
+        allowed = int(self._limit) if math.isfinite(self._limit) else None
         self.memory = choose_plan(self.config, self.platform, self.mesh.size, allowed, estimate)
         needed = self._estimate(state, latest[0])
         others = int(needed.state + needed.inputs) - _bytes_on_a_device(state)
         self._fences = [keep_room(d, int(needed.scratch), others) for d in self.mesh.local_devices]
         is_full = any(fence is not None for fence in self._fences)
-        spare = 0 if is_full else -limit - self.memory.needed_bytes
+        spare = 0 if is_full else self._limit - self.memory.needed_bytes
         self._decoder_room = self._decoder_bytes(self.decoding) + spare
         return latest[0]
 
@@ -202,13 +222,15 @@ class TrainStep(MeshStep):
     ) -> jax.stages.Compiled:
         lowered = self.lower(state, memory)
         del self._lowered[memory]
+        fused = bool(self.plan.hopper and self.plan.hopper.passes)  # XLA has only small kernels
         with self._advice():
             return compile_program(
                 lowered,
                 self.mesh,
                 library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
-                overlap=not (self.plan.hopper and self.plan.hopper.passes),
+                overlap=not fused,
+                tune_fusions=not fused,
                 deterministic=self.config.deterministic,
                 graphs=graphs,
                 low_memory=memory != MemoryPlan(),

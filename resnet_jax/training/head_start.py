@@ -25,6 +25,7 @@ from resnet_jax.storage import paths
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.objective import Objective
 from resnet_jax.training.record import RunRecord
+from resnet_jax.training.resizing import size_in_epoch
 from resnet_jax.training.selection import label_columns
 
 _PATIENCE_SECONDS = 3
@@ -57,7 +58,8 @@ def compile_while_indexing(config: Config, cluster: Cluster, begun: RunRecord | 
             step = TrainStep(config, classes, mesh, objective=objective)
             if cluster.share(indexer and not child.wait([indexer], _PATIENCE_SECONDS)):
                 log.info(f"Compiling while {root} is indexed...")
-                step.compile_run(step.shard(step.initial_state()), [config.train_size])
+                sizes = [size_in_epoch(config, epoch) for epoch in range(config.epochs)]
+                step.compile_run(step.shard(step.initial_state()), sizes)
         if indexer:
             child.wait([indexer])
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from resnet_jax.gpu import mosaic
+from resnet_jax.gpu.custom_calls import custom_calls
 from resnet_jax.gpu.devices import hopper_card
-from resnet_jax.gpu.mosaic import distinct_kernels
 from resnet_jax.kernels.hopper import block_boundary, check, folding, fusions, norm
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.kernel import launch
@@ -128,7 +129,7 @@ def test_a_programs_kernels_are_found_once_each():
         return [launch(shape, tiles, blocks, operands) for blocks in (1, 2, 1)]
 
     lowered = jax.jit(thrice).trace(shape.operands()).lower(lowering_platforms=("cuda",))
-    kernels = distinct_kernels(lowered)
+    kernels = mosaic.distinct_kernels(custom_calls(lowered)[mosaic.TARGET])
     assert len(kernels) == 2
     assert all(hashlib.sha256(k["module"]).digest() == k["kernel_hash"] for k in kernels)
 

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from resnet_jax.gpu import nvrtc, ptx
+from resnet_jax.gpu.custom_calls import custom_calls
 from resnet_jax.gpu.profile_metadata import read_metadata
 from resnet_jax.gpu.sensors import Usage
+from resnet_jax.gpu.traced import PTX_TARGET
 from resnet_jax.models.cost import train_flops_per_image
 from resnet_jax.profiling import hlo, idle, remedies
 from resnet_jax.profiling.analysis import analyze
@@ -102,6 +104,8 @@ def test_a_cuda_c_kernel_is_read_past_the_ptx_that_it_holds(monkeypatch):
     lowered = jax.jit(call).trace(x).lower(lowering_platforms=("cuda",))
     found = hlo.operations(lowered.compiler_ir("hlo").as_hlo_module().to_string())
     assert [*map(dataclasses.astuple, found.values())] == [("stem/conv", "forward", 96, 272)]
+    (attributes,) = custom_calls(lowered)[PTX_TARGET]
+    assert ptx.code_of(attributes) == code.replace("9.0", "8.0")
 
 
 @pytest.mark.parametrize(
