@@ -26,6 +26,7 @@ struct int2 { int x, y; };
 struct int4 { int x, y, z, w; };
 struct uint4 { unsigned x, y, z, w; };
 struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
 static thread_local struct { int x, y, z; } threadIdx, blockIdx, gridDim;
 
 static int2 make_int2(int x, int y) { return {x, y}; }

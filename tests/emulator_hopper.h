@@ -36,6 +36,11 @@ static thread_local std::vector<Product> products[THREADS];
 // `k` is along the summed axis, and `i` along the other. The swizzle is that of 128 bytes.
 static float element(unsigned long long descriptor, bool transposed, int i, int k) {
     const auto field = [&](int bit) { return int(descriptor >> bit & 0x3fff) << 4; };
+    if (ELEMENT_BYTES == 4) {  // eight deep, and the tensor cores drop 13 bits
+        if (k >= 8) return 0;
+        const int at = field(0) + k / 4 * field(16) + i / 8 * field(32) + i % 8 * 16 + k % 4 * 4;
+        return at < SHARED_BYTES ? __uint_as_float(*(unsigned*)(shared + at) & ~0x1fff) : NAN;
+    }
     const int row = transposed ? k : i, place = transposed ? i : k;
     int address = field(0) + k / 8 * field(16) + i / 8 * field(32) + row % 8 * 16 + place % 8 * 2;
     if (descriptor >> 62) {
@@ -63,6 +68,7 @@ static void store_in_block(int rank, float* to, float value) {
 
 static unsigned pack(float low, float high) { return emulator::narrow(low) | emulator::narrow(high) << 16; }
 static unsigned pack_relu(float low, float high) { return pack(low < 0 ? 0 : low, high < 0 ? 0 : high); }
+static unsigned round_to_tf32(unsigned bits) { return (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fff; }
 static float unpack(unsigned word, int half) { return emulator::wide(word >> 16 * half); }
 
 static void copy_async(void* to, const void* from, bool exists = true) {

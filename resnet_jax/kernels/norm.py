@@ -83,14 +83,6 @@ def batch_norm(
     return _batch_norm(relu, axis, x, batch, scale, bias), batch
 
 
-def batch_norm_relu(
-    x: Array, scale: Array, bias: Array, *, epsilon: float, axis: str | None = None
-) -> tuple[Array, Moments]:
-    """`batch_norm` and its ReLU, with another epsilon."""
-    batch = moments(jax.lax.stop_gradient(x), axis)
-    return _batch_norm(True, axis, x, with_epsilon(batch, epsilon), scale, bias), batch
-
-
 def with_epsilon(batch: Moments, epsilon: float) -> Moments:
     """Moments with which `normalize` uses this epsilon in place of its own."""
     return Moments(batch.mean, batch.var + (epsilon - EPSILON))

@@ -14,7 +14,7 @@ from jax import Array
 from resnet_jax.kernels.conv import add_bias, affine, conv, convolve, stem_conv, subsample
 from resnet_jax.kernels.fold import Branch, fold
 from resnet_jax.kernels.max_pool import Unpool, Window, max_pool, unpool
-from resnet_jax.kernels.norm import Moments, batch_norm, batch_norm_relu, relu, widen
+from resnet_jax.kernels.norm import Moments, batch_norm, moments, relu, widen, with_epsilon
 from resnet_jax.kernels.pool import norm_relu_pool
 from resnet_jax.models.layers import ReferenceLayers, needs_projection, unbiased
 from resnet_jax.models.pieces import Average, Conv
@@ -102,8 +102,12 @@ class FastLayers:
                 y = convolve(x, jnp.concatenate([held[n].kernel for n in numbers], -1), geometry)
                 ends = np.cumsum([convs[n].features for n in numbers])
                 parts = jnp.split(y, ends[:-1], axis=-1) if len(numbers) > 1 else [y]
-            outputs |= dict(zip(numbers, parts, strict=True))
-        return {n: self._finish(outputs[n], n, c, held[n], epsilon) for n, c in convs.items()}
+            with jax.named_scope(f"norm{numbers[0]}"):
+                batch = None if epsilon is None else self._moments(y)
+            for n, part, end in zip(numbers, parts, ends, strict=True):
+                own = batch and Moments(*(each[end - convs[n].features : end] for each in batch))
+                outputs[n] = self._finish(part, n, convs[n], held[n], epsilon, own)
+        return outputs
 
     def max_pool(self, x: Array, window: Window) -> Array:
         return max_pool(x, window, self._unpool)
@@ -119,22 +123,44 @@ class FastLayers:
     def _average(self, x: Array, average: Average) -> Array:
         return average(widen(x)).astype(x.dtype)
 
-    def _finish(
-        self, y: Array, number: int, conv: Conv, held: ConvVariables, epsilon: float | None
+    def _moments(self, x: Array) -> Moments | None:
+        """None leaves them to each norm, which XLA fuses with the slice that it reads."""
+        return None
+
+    def _norm_relu(
+        self, x: Array, scale: Array, bias: Array, batch: Moments, axis: str | None
     ) -> Array:
-        """All that `conv` does besides its convolution, whose output is `y`."""
+        return batch_norm(x, scale, bias, relu=True, axis=axis, batch=batch)[0]
+
+    def _bias_relu(self, x: Array, bias: Array) -> Array:
+        return relu(add_bias(x, bias))
+
+    def _finish(
+        self,
+        y: Array,
+        number: int,
+        conv: Conv,
+        held: ConvVariables,
+        epsilon: float | None,
+        known: Moments | None = None,
+    ) -> Array:
+        """All that `conv` does besides its convolution, whose output is `y`, of `known` moments."""
         with jax.named_scope(f"conv{number}"):
             if conv.average:  # it commutes with a 1x1 convolution, whose output is narrower
-                y = self._average(y, conv.average)
+                y, known = self._average(y, conv.average), None
             if epsilon is None:
                 # Bias and ReLU are monotonic, so pool first. The large `y` is then never kept.
                 y = self.max_pool(y, conv.pool) if conv.pool else y
-                return _relu_if(conv.relu, add_bias(y, held.bias))
-        norm = NormVariables(conv.features, self.axis, name=f"norm{number}")
-        if conv.pool:
-            pool = partial(norm_relu_pool, window=conv.pool, epsilon=epsilon, unpool=self._unpool)
-            return norm(y, pool)
-        return norm(y, partial(batch_norm_relu, epsilon=epsilon))
+                return (self._bias_relu if conv.relu else add_bias)(y, held.bias)
+
+        def op(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:
+            batch = known or self._moments(x) or moments(jax.lax.stop_gradient(x), axis)
+            if conv.pool:
+                pool = partial(norm_relu_pool, window=conv.pool, unpool=self._unpool)
+                return pool(x, scale, bias, axis, batch, epsilon=epsilon)
+            return self._norm_relu(x, scale, bias, with_epsilon(batch, epsilon), axis), batch
+
+        return NormVariables(conv.features, self.axis, name=f"norm{number}")(y, op)
 
     def _conv_norm(
         self, x: Array, suffix: str, features: int, size: int, stride: int, *, relu: bool
@@ -154,8 +180,8 @@ class FastLayers:
             branches.append(Branch(x, kernel[0, 0], norm.scale, norm.bias))
             norms.append(norm)
         with jax.named_scope("fold"):
-            y, moments = fold(branches, residual, self.axis)
-        for norm, batch in zip(norms, moments, strict=True):
+            y, batches = fold(branches, residual, self.axis)
+        for norm, batch in zip(norms, batches, strict=True):
             norm.record(batch, y.shape)
         return y
 

@@ -22,7 +22,8 @@ from resnet_jax.errors import RunError, card_seems_taken, lacks_memory, summaris
 from resnet_jax.gpu import traced, wheels
 from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import PREALLOCATE, PRECISIONS, data_mesh
-from resnet_jax.kernels.hopper.cuda import pool, split
+from resnet_jax.kernels.hopper import fusions
+from resnet_jax.kernels.hopper.cuda import pool, split, sums
 from resnet_jax.kernels.hopper.table import TileTable
 from resnet_jax.kernels.max_pool import Window, max_pool
 from resnet_jax.models.fast_layers import FastLayers
@@ -149,7 +150,7 @@ def distances(plan: HopperPlan, precision: str, device: Any = None) -> dict[tupl
 
 
 def _distances_beside(precision: str, device: Any) -> dict[tuple[str, str], float]:
-    """Of the kernels that such a step lacks: the other networks' pools, and `split`."""
+    """Of the kernels that such a step lacks: the other networks' pools and sums, and `split`."""
 
     def pools(x: Array) -> Array:
         return pool.average_pool(max_pool(x, Window(3, 2), pool.unpool), False)
@@ -161,7 +162,13 @@ def _distances_beside(precision: str, device: Any) -> dict[tuple[str, str], floa
         (y, back), (wanted, plain_back) = jax.vjp(pools, x), jax.vjp(plain_pools, x)
         flat = x.ravel().astype(np.float32)
         vectors = jnp.concatenate(split.split(flat, [(0, 64), (64, flat.size - 64)]))
-        return {"pool": (back(y)[0], plain_back(wanted)[0]), "split": (vectors, flat)}
+        rows = fusions.Operands(addend=x.reshape(-1, x.shape[-1]))
+        ours, plain = sums.run(2, fusions.MOMENTS, rows), fusions.reference(fusions.MOMENTS, rows)
+        return {
+            "pool": (back(y)[0], plain_back(wanted)[0]),
+            "sums": (jnp.stack(ours.sums), jnp.stack(plain.sums)),
+            "split": (vectors, flat),
+        }
 
     x = np.random.default_rng(0).standard_normal((2, 9, 9, 16)).astype(PRECISIONS[precision].dtype)
     found = jax.jit(pairs)(jax.device_put(x, device))

@@ -14,11 +14,12 @@ from resnet_jax.kernels.conv import (
     subsample,
     windowed_conv,
 )
-from resnet_jax.kernels.hopper import block_boundary, convolutions, norm
+from resnet_jax.kernels.hopper import block_boundary, convolutions, fusions, norm
 from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
+from resnet_jax.kernels.hopper.cuda import conv_tf32, sums
 from resnet_jax.kernels.hopper.cuda import pool as cuda_pool
 from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
-from resnet_jax.kernels.hopper.cuda.launching import CHANNELS
+from resnet_jax.kernels.hopper.cuda.launching import CHANNELS, in_chunks
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.max_pool import Unpool
 from resnet_jax.kernels.norm import Moments, batch_norm, relu
@@ -143,9 +144,25 @@ class HopperLayers(FastLayers):
         return cuda_pool.unpool if self.run.cuda else super()._unpool
 
     def _average(self, x: Array, average: Average) -> Array:
-        if self.run.cuda and cuda_pool.fits(x.shape, x.dtype):
+        if self.run.cuda and in_chunks(x):
             return cuda_pool.average_pool(x, average.counts_padding)
         return super()._average(x, average)
+
+    @property
+    def _sums(self) -> fusions.Run:
+        """For the other networks. XLA fuses their elementwise passes with the concatenations."""
+        return self.run.either(sums.run, fusions.reference)
+
+    def _moments(self, x: Array) -> Moments:
+        return norm.moments(self._sums, x, self.axis)
+
+    def _norm_relu(
+        self, x: Array, scale: Array, bias: Array, batch: Moments, axis: str | None
+    ) -> Array:
+        return norm.activate(self._sums, axis, x, batch, scale, bias)
+
+    def _bias_relu(self, x: Array, bias: Array) -> Array:
+        return norm.bias_relu(self._sums, x, bias)
 
     def _second_conv(self, x: Array, batch: Moments, stride: int) -> tuple[Array, Moments]:
         """A block's first norm, whose moments are `batch`, its ReLU, and the 3x3 convolution."""
@@ -162,9 +179,12 @@ class HopperLayers(FastLayers):
             return convolutions.norm_relu_conv(self.run, self.axis, x, batch, *parameters)
 
     def _convolve(self, x: Array, kernel: Array, stride: int) -> tuple[Array, Moments]:
-        """In cuDNN."""
+        """In cuDNN, but for the kernel's gradient in TF32."""
         paired = x.dtype == "float32" and (kernel.shape[-1], stride, x.shape[2] % 2) == (64, 1, 0)
-        y = paired_conv(x, kernel) if paired else conv(x, kernel, stride)
+        convolve = paired_conv if paired else partial(conv, stride=stride)
+        if stride == 1 and conv_tf32.fits(x, kernel.shape[-1]):
+            convolve = partial(convolutions.with_tf32_gradient, self.run, convolve)
+        y = convolve(x, kernel)
         return y, norm.moments(self.run, y, self.axis)
 
     def _activate(self, x: Array, suffix: str, known: Moments | None) -> Array:

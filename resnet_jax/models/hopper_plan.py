@@ -63,7 +63,7 @@ class HopperPlan:
         if self.small:
             return "small norms in one kernel"
         if not self.passes:
-            return "pools in our kernels"
+            return "pools and sums in our kernels"
         plain = [shape for shape in self.passes if shape == shape.plain]
         reasons = Counter(self.left_to_xla().values())
         tuned = sum(self.table.measured(shape) is not None for shape in plain)

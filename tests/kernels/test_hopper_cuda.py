@@ -13,8 +13,18 @@ from resnet_jax.gpu.devices import hopper_card
 from resnet_jax.kernels import max_pool
 from resnet_jax.kernels.conv import conv_reference
 from resnet_jax.kernels.flat import Packing
-from resnet_jax.kernels.hopper import check, convolutions
-from resnet_jax.kernels.hopper.cuda import conv, fold, junction, pool, small_norm, split, stem
+from resnet_jax.kernels.hopper import check, convolutions, fusions
+from resnet_jax.kernels.hopper.cuda import (
+    conv,
+    conv_tf32,
+    fold,
+    junction,
+    pool,
+    small_norm,
+    split,
+    stem,
+    sums,
+)
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.tiles import Shape
 from resnet_jax.kernels.max_pool import Window
@@ -89,6 +99,49 @@ def check_junction(pixels, layers, width, dtype, multiprocessors):
     assert_same(backward, junction.backward_reference, *arguments, tolerance=0.02)
 
 
+def check_conv_tf32(shape, outputs, multiprocessors):
+    """Just short of eighths, which are exact if the operands are rounded and not truncated."""
+    x, dy = draw(0, np.float32, shape, (*shape[:-1], outputs))
+
+    def ours(x, dy):
+        return conv_tf32.kernel_gradient(multiprocessors, *(v * (1 - 2.0**-14) for v in (x, dy)))
+
+    assert_same(ours, conv_tf32.kernel_gradient_reference, x, dy, tolerance=1e-4)
+
+
+def check_sums(fusion, shape, dtype, multiprocessors):
+    x, other = draw(0, dtype, shape, shape)
+    vectors = draw(1, np.float32, *[shape[1]] * 3 * (fusion == fusions.NORM_SUMS))
+    operands = fusions.Operands(addend=x, vectors=tuple(vectors))
+    operands = operands if fusion == fusions.MOMENTS else operands._replace(other=other)
+    both = (partial(sums.run, multiprocessors, fusion), partial(fusions.reference, fusion))
+    assert_same(*both, operands, tolerance=1e-4)
+
+
+def test_the_kernels_gradient_in_tf32_with_runs_that_end_inside_an_image(on_card, monkeypatch):
+    monkeypatch.setattr(conv_tf32, "_MOST_COLUMNS", 6)
+    check_conv_tf32((8, 2, 11, 128), 64, 6)
+
+
+@pytest.mark.parametrize(
+    ("fusion", "shape", "dtype"),
+    list(zip(sums.FUSIONS, [(2300, 24), (301, 260), (7, 8)], [BF16, "f4", FP16], strict=True)),
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_sums_of_any_width(on_card, fusion, shape, dtype):
+    check_sums(fusion, shape, dtype, 5)
+
+
+@pytest.mark.gpu
+def test_the_sums_and_the_gradient_in_tf32_at_many_sizes():
+    card = hopper_card(jax.devices()[0]) or pytest.skip("needs a Hopper card")
+    for side, inputs, outputs in ((56, 64, 64), (35, 64, 192), (7, 512, 512), (1, 1024, 768)):
+        check_conv_tf32((24, side, side, inputs), outputs, card.multiprocessors)
+    for fusion in sums.FUSIONS:
+        for shape, dtype in (((500_001, 32), BF16), ((8192, 1344), BF16), ((999, 448), "f4")):
+            check_sums(fusion, shape, dtype, card.multiprocessors)
+
+
 @pytest.mark.parametrize(("layers", "width"), [(2, 64), (1, 128)])
 def test_the_junction_with_a_last_tile_that_sticks_out(on_card, layers, width):
     check_junction((5, 4, 10), layers, width, BF16, 2)
@@ -128,12 +181,14 @@ def test_the_kernels_that_no_short_network_has_compile_for_the_card(compile_cubi
         pool.unpool(x, x.astype(np.int8), x.shape, Window(3, 1, (1, 1)), x, *[x[0, 0, 0]] * 4)
         pool.average_pool(x, False)
         split.split(x.ravel(), [(0, 3), (64, 5)])
+        sums.run(2, fusions.RELU_BACK, fusions.Operands(addend=x[0, 0], other=x[0, 0]))
+        conv_tf32.kernel_gradient(2, *[jnp.ones((8, 2, 2, 64))] * 2)
 
     monkeypatch.setattr(ptx, "call", call)
     shape = Shape("widen", "float16", 72, 256, (64,), addend=True, vectors=1, next_columns=64)
     back = dataclasses.replace(shape, fusion="narrow_back", masked=True)
     jax.eval_shape(launches, shape.operands(), back.operands(), np.ones((2, 4, 4, 8), np.float32))
-    assert len(names) == 5
+    assert len(names) == 7
 
 
 @pytest.mark.parametrize(("dtype", "depth"), [(BF16, 32), (np.float32, 96)])

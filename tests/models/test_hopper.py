@@ -20,20 +20,24 @@ from resnet_jax.gpu.devices import DATA_AXIS, HopperCard, data_mesh, hopper_card
 from resnet_jax.kernels.hopper import parallel
 from resnet_jax.kernels.hopper import table as tables
 from resnet_jax.kernels.hopper.cuda import conv as cuda_conv
+from resnet_jax.kernels.hopper.cuda import conv_tf32
 from resnet_jax.kernels.hopper.cuda import stem as cuda_stem
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import FUSIONS
 from resnet_jax.kernels.hopper.table import KernelTime, StepTime, TileTable
 from resnet_jax.kernels.hopper.tiles import Shape, Tiles, candidates, fits
+from resnet_jax.kernels.max_pool import Window
 from resnet_jax.models import kernel_plan as kernels
 from resnet_jax.models.classic import vgg_block
 from resnet_jax.models.convnet import Block
+from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.fused_resnet import FusedResNet
 from resnet_jax.models.hopper_layers import HopperLayers
 from resnet_jax.models.hopper_plan import HopperPlan
 from resnet_jax.models.initializers import init_variables
 from resnet_jax.models.kernel_plan import plan_kernels, work_of
 from resnet_jax.models.layers import MomentsNorm, ReferenceLayers
+from resnet_jax.models.pieces import Average, branches, same
 from resnet_jax.models.registry import PlainModel, variable_shapes
 from resnet_jax.models.remat import Remat
 from resnet_jax.models.resnet import ARCHITECTURES, BasicBlock, Bottleneck, ResNet
@@ -95,19 +99,25 @@ def test_two_devices_with_sync_norm_compute_what_stock_layers_do(recomputed):
     assert_trees_close(*results, 1e-7)
 
 
-def test_basic_blocks_and_a_first_pair_compute_what_stock_layers_do(monkeypatch):
-    """As they are in half precision, but through the references, in float64."""
+def test_basic_blocks_and_the_other_networks_compute_what_stock_layers_do(monkeypatch):
+    """As they are in half precision or TF32, but through the references, in float64."""
     for module in (cuda_conv, cuda_stem):
-        monkeypatch.setattr(module, "fits", lambda x, features: x.shape[-1] in (3, features))
+        monkeypatch.setattr(module, "fits", lambda x, features: x.shape[-1] in (3, 4, 64))
+    monkeypatch.setattr(conv_tf32, "fits", lambda x, features: True)
     rng, mesh = np.random.default_rng(0), data_mesh(2)
     ours = HopperLayers(always, DATA_AXIS, run=Runner(lambda shape: None, 1))
+    both = (ours, ReferenceLayers(np.float64, train=True, axis=DATA_AXIS))
     images = rng.standard_normal((4, 16, 24, 3))
     fused = FusedResNet(ours, BasicBlock, (1, 1), 3, 4, dtype=np.float64)
-    pair = [Block(x, vgg_block(64, 2)) for x in (ours, ReferenceLayers(np.float64, train=True))]
+    pair = [Block(layers, vgg_block(64, 2)) for layers in both]
+    merged = branches(same(2, 1), same(3, 1)._replace(average=Average(False)), same(4, 1))
+    chain = (same(4, 3, pool=Window(3, 2)), merged)
+    mixed = [Block(layers, chain, epsilon=1e-3) for layers in both]
     with jax.enable_x64():
         for models, shapes in (
             ([fused, plain(fused)], shapes_of(fused)),
             (pair, variable_shapes(pair[1])),
+            (mixed, variable_shapes(Block(FastLayers(always), chain, epsilon=1e-3))),
         ):
             variables = jax.tree.map(lambda v: 0.3 * rng.standard_normal(v.shape), shapes)
             results = [gradients(model, images, mesh)(variables, images) for model in models]

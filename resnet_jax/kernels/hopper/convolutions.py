@@ -2,13 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from resnet_jax.kernels.hopper import norm
-from resnet_jax.kernels.hopper.cuda import conv, stem
+from resnet_jax.kernels.hopper.cuda import conv, conv_tf32, stem
 from resnet_jax.kernels.hopper.dispatch import Runner
 from resnet_jax.kernels.hopper.fusions import ACTIVATE, NORM_SUMS, Operands
 from resnet_jax.kernels.hopper.norm import rows_of
@@ -130,3 +131,22 @@ def _biased_backward(
 
 
 _biased.defvjp(lambda run, *saved: (_biased(run, *saved), saved), _biased_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def with_tf32_gradient(
+    run: Runner, convolve: Callable[..., Array], x: Array, kernel: Array
+) -> Array:
+    """`convolve`, which is a 3x3 convolution that `conv_tf32` fits."""
+    return convolve(x, kernel)
+
+
+def _tf32_backward(
+    run: Runner, convolve: Callable[..., Array], saved: tuple[Array, Array], dy: Array
+) -> tuple[Array, Array]:
+    x, kernel = saved
+    of_kernel = run.either(conv_tf32.kernel_gradient, conv_tf32.kernel_gradient_reference)
+    return jax.vjp(lambda x: convolve(x, kernel), x)[1](dy)[0], of_kernel(x, dy)
+
+
+with_tf32_gradient.defvjp(lambda run, convolve, *saved: (convolve(*saved), saved), _tf32_backward)

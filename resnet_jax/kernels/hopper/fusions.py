@@ -115,6 +115,8 @@ WIDEN_BACK = Fusion(
 SHORTCUT_BACK = Fusion("shortcut_back", lambda dy, row: dy + row, upwards=True)
 NORM_SUMS = Fusion("norm_sums", _gate, (_times_deviation, _same), stores=False, upwards=True)
 NORM_BACK = Fusion("norm_back", _norm_back)
+RELU_BACK = Fusion("relu_back", lambda dy, y: jnp.where(y != 0, dy, 0), (_same,))
+"""Only in CUDA C."""
 
 FUSIONS = {
     fusion.name: fusion
@@ -123,6 +125,9 @@ FUSIONS = {
         *(NARROW_BACK, WIDEN_BACK, SHORTCUT_BACK, NORM_SUMS, NORM_BACK),
     )
 }
+
+
+Run = Callable[[Fusion, Operands], Results]
 
 
 def reference(fusion: Fusion, operands: Operands) -> Results:
@@ -158,9 +163,7 @@ def with_zeros_between(x: Array, height: int, width: int) -> Array:
     return jax.lax.pad(x, jnp.zeros((), x.dtype), edges).reshape(-1, x.shape[-1])
 
 
-def follow_on(
-    fusion: Fusion, operands: Operands, results: Results, run: Callable[[Fusion, Operands], Results]
-) -> Results:
+def follow_on(fusion: Fusion, operands: Operands, results: Results, run: Run) -> Results:
     """Add the matmuls that start from the value, as fusions of their own."""
     value = results.value
     if (left := value if fusion.gram else operands.left) is not None:

@@ -1,12 +1,20 @@
-"""`kernels.norm.batch_norm` with its ReLU, as fused kernels."""
+"""`kernels.norm.batch_norm` or a bias, with its ReLU, as fused kernels."""
 
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from resnet_jax.kernels.hopper.dispatch import Runner
-from resnet_jax.kernels.hopper.fusions import ACTIVATE, MOMENTS, NORM_BACK, NORM_SUMS, Operands
+from resnet_jax.kernels.hopper.fusions import (
+    ACTIVATE,
+    MOMENTS,
+    NORM_BACK,
+    NORM_SUMS,
+    RELU_BACK,
+    Operands,
+    Run,
+)
 from resnet_jax.kernels.norm import EPSILON, Moments, moments_from_sums, through_moments
 
 
@@ -14,7 +22,7 @@ def rows_of(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def moments(run: Runner, x: Array, axis: str | None) -> Moments:
+def moments(run: Run, x: Array, axis: str | None) -> Moments:
     """They carry no gradient."""
     x = rows_of(jax.lax.stop_gradient(x))
     return moments_from_sums(run(MOMENTS, Operands(addend=x)).sums, len(x), axis)
@@ -27,7 +35,7 @@ def constants(batch: Moments, scale: Array, bias: Array) -> tuple[Array, Array, 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def activate(
-    run: Runner, axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array
+    run: Run, axis: str | None, x: Array, batch: Moments, scale: Array, bias: Array
 ) -> Array:
     """`relu(norm(x))`. The gradient of `x` includes its paths through `batch`, its own moments."""
     operands = Operands(addend=rows_of(x), vectors=constants(batch, scale, bias))
@@ -37,12 +45,12 @@ def activate(
 _Saved = tuple[Array, Moments, Array, Array]
 
 
-def _forward(run: Runner, axis: str | None, *saved: *_Saved) -> tuple[Array, _Saved]:
+def _forward(run: Run, axis: str | None, *saved: *_Saved) -> tuple[Array, _Saved]:
     return activate(run, axis, *saved), saved
 
 
 def _backward(
-    run: Runner, axis: str | None, saved: _Saved, dy: Array
+    run: Run, axis: str | None, saved: _Saved, dy: Array
 ) -> tuple[Array, None, Array, Array]:
     x, batch, scale, bias = saved
     operands = Operands(addend=rows_of(dy), other=rows_of(x), vectors=constants(batch, scale, bias))
@@ -54,7 +62,7 @@ activate.defvjp(_forward, _backward)
 
 
 def gradients(
-    run: Runner, axis: str | None, operands: Operands, sums: tuple[Array, ...], batch: Moments
+    run: Run, axis: str | None, operands: Operands, sums: tuple[Array, ...], batch: Moments
 ) -> tuple[Array, Array, Array]:
     """Of the input, the scale and the bias, from the operands and the sums of `NORM_SUMS`."""
     through, dscale, dbias = slopes(axis, sums, batch, len(operands.addend))
@@ -68,3 +76,17 @@ def slopes(
     """The last two vectors of `NORM_BACK`, and the gradients of the scale and the bias."""
     dscale, dbias = sums[0] * jax.lax.rsqrt(batch.var + EPSILON), sums[1]
     return through_moments(batch, dscale, dbias, rows, axis), dscale, dbias
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def bias_relu(run: Run, x: Array, bias: Array) -> Array:
+    """In the type of `x`, in which cuDNN adds it to its convolution."""
+    return jnp.maximum(x + bias.astype(x.dtype), 0)
+
+
+def _bias_relu_backward(run: Run, y: Array, dy: Array) -> tuple[Array, Array]:
+    gated = run(RELU_BACK, Operands(addend=rows_of(dy), other=rows_of(y)))
+    return gated.value.reshape(y.shape), gated.sums[0]
+
+
+bias_relu.defvjp(lambda *given: (bias_relu(*given),) * 2, _bias_relu_backward)

@@ -1,7 +1,6 @@
 // Sixteen bytes of neighbouring channels, which is what a thread best moves at once.
 #include "device.cuh"
-
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+#include "loops.cuh"
 
 constexpr int VALUES = 16 / ELEMENT_BYTES;
 

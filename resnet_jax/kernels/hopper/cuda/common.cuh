@@ -1,5 +1,6 @@
-// What the convolutions share: 64 channels of 16 bits, and how `wgmma` sees them.
+// What the convolutions share: 64 channels, and how `wgmma` sees them.
 #include "device.cuh"
+#include "loops.cuh"
 
 constexpr int CHANNELS = 64;
 constexpr int CHUNK = 16;  // bytes: what one thread moves, and one row of a core matrix

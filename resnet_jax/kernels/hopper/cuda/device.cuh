@@ -54,6 +54,12 @@ __device__ inline float unpack(unsigned word, int half) {
     return value;
 }
 
+// `wgmma` itself would truncate.
+__device__ inline unsigned round_to_tf32(unsigned bits) {
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
+}
+
 // Sixteen bytes, or as many zeros, which have arrived after `await_copies`.
 __device__ inline void copy_async(void* to, const void* from, bool exists = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
@@ -86,13 +92,21 @@ __device__ inline void settle(float (&d)[N]) {
 
 // `d` [64, N] becomes or, if `adds`, gains `a` [64, 16] times `b` [16, N], across a warpgroup.
 // With `TRANSPOSED`, the 16 bytes of a row in shared memory run along 64 or N, and not along 16.
+// TF32 sums over 8, and cannot be transposed.
+#if ELEMENT_BYTES == 4
+#define OPERANDS "k8.f32.tf32.tf32"
+#define LAYOUTS(TRANSPOSE)
+#else
+#define OPERANDS "k16.f32." HALF "." HALF
+#define LAYOUTS(TRANSPOSE) ", " TRANSPOSE ", " TRANSPOSE
+#endif
 #define PRODUCT(N, PLACES, A, B, ADDS, TRANSPOSE, ...)                                           \
     template <bool TRANSPOSED>                                                                   \
     __device__ void product(float (&d)[N / 2], unsigned long long a, unsigned long long b,      \
                             bool adds) {                                                         \
         asm volatile("{.reg .pred p; setp.ne.b32 p, " ADDS ", 0;"                                \
-                     "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF "." HALF             \
-                     " {" PLACES "}, " A ", " B ", p, 1, 1, " TRANSPOSE ", " TRANSPOSE ";}"      \
+                     "wgmma.mma_async.sync.aligned.m64n" #N OPERANDS                             \
+                     " {" PLACES "}, " A ", " B ", p, 1, 1" LAYOUTS(TRANSPOSE) ";}"              \
                      : __VA_ARGS__                                                               \
                      : "l"(a), "l"(b), "r"(int(adds)), "n"(int(TRANSPOSED)));                    \
     }

@@ -8,8 +8,6 @@ constexpr int WIDE = 4, TILE = 64, TILES = divide_up(ROWS, TILE);
 constexpr int ROW = CHUNKS * CHUNK, PANEL = TILE * ROW;
 constexpr int NEXT_WEIGHTS = DEPTH * WIDE * PANEL, STAGES = NEXT_WEIGHTS + NEXT_PANELS * WIDE * PANEL;
 
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
-
 __device__ inline char* chunk_of(char* panel, int row, int chunk) {
     return panel + row * ROW + (chunk ^ row) % CHUNKS * CHUNK;
 }

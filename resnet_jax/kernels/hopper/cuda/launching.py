@@ -20,6 +20,12 @@ def is_half(dtype: Any) -> bool:
     return jnp.dtype(dtype).name in _HALF_TYPES
 
 
+def in_chunks(x: Any) -> bool:
+    """Whether its channels fill whole chunks, which a kernel can count in 31 bits."""
+    size = jnp.dtype(x.dtype).itemsize
+    return size <= 4 and x.shape[-1] * size % CHUNK_BYTES == 0 and x.size < 2**32
+
+
 def type_macros(dtype: Any) -> dict[str, int | str]:
     """A kernel in float32 has no use for its half type."""
     dtype = jnp.dtype(dtype)

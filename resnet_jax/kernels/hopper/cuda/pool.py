@@ -20,19 +20,13 @@ SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
 
 
-def fits(shape: tuple[int, ...], dtype: Any) -> bool:
-    """The kernels count chunks in 31 bits."""
-    size = jnp.dtype(dtype).itemsize
-    return size <= 4 and shape[-1] * size % CHUNK_BYTES == 0 and math.prod(shape) < 2**32
-
-
 def unpool(
     dy: Array, places: Array, shape: tuple[int, ...], window: max_pool.Window, *norm: Any
 ) -> Array:
     """`max_pool.unpool`"""
-    if not fits(shape, dy.dtype):
-        return max_pool.unpool(dy, places, shape, window, *norm)
     (size, stride, (before, _)), dx = window, jax.ShapeDtypeStruct(shape, dy.dtype)
+    if not launching.in_chunks(dx):
+        return max_pool.unpool(dy, places, shape, window, *norm)
     constants = {"SIZE": size, "STRIDE": stride, "BEFORE": before, "NORM": int(bool(norm))}
     constants |= {"POOLED_HEIGHT": dy.shape[1], "POOLED_WIDTH": dy.shape[2]}
     cells = [math.ceil((side + before) / stride) for side in shape[1:3]]
@@ -42,7 +36,7 @@ def unpool(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def average_pool(x: Array, counts_padding: bool) -> Array:
-    """Over 3x3, keeping the size, for a shape that `fits`."""
+    """Over 3x3, keeping the size, for an `x` that is `launching.in_chunks`."""
     return _average(False, counts_padding, x)
 
 
