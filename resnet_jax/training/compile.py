@@ -38,6 +38,8 @@ _WINDOWS_ALIVE = 12
 _FRAGMENTATION = 1.02
 # Of the first stage's narrow tensor. Autotuning holds a few wide ones, and cuDNN's workspace.
 _AUTOTUNED_COPIES = 48
+# On an H200, overlapping kernels gain Inception 3 (95 layers) 4%, and cost Inception 4 (150) 14%.
+_OVERLAP_UP_TO_LAYERS = 100
 
 
 class CompiledStep:
@@ -223,13 +225,15 @@ class TrainStep(MeshStep):
         lowered = self.lower(state, memory)
         del self._lowered[memory]
         fused = bool(self.plan.hopper and self.plan.hopper.passes)  # XLA has only small kernels
+        layers = sum(leaf.ndim > 1 for leaf in jax.tree.leaves(self.shapes["params"]))
+        is_small = work_of(self.config, self.platform, self.mesh.size).small
         with self._advice():
             return compile_program(
                 lowered,
                 self.mesh,
                 library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
-                overlap=not fused,
+                overlap=is_small or (not fused and layers <= _OVERLAP_UP_TO_LAYERS),
                 tune_fusions=not fused,
                 deterministic=self.config.deterministic,
                 graphs=graphs,
