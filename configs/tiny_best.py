@@ -19,7 +19,7 @@ from resnet_jax.config import (
 def get_config() -> Config:
     return Config(
         batch_size=512,
-        epochs=100,
+        epochs=120,
         precision="bf16",
         label_smoothing=0.1,
         model=ModelConfig(name="resnet50", zero_init_residual=True),
@@ -29,6 +29,6 @@ def get_config() -> Config:
         resizing=ResizingConfig(start=128, end=192, until=0.77),
         augment=AugmentConfig(trivial=True, erase=0.25, mixup=0.2, cutmix=1.0),
         optimizer=OptimizerConfig(
-            name="muon", lr=0.004, momentum=0.85, weight_decay=0.3, warmup_epochs=2, ema=0.999
+            name="muon", lr=0.004, momentum=0.85, weight_decay=0.25, warmup_epochs=2, ema=0.999
         ),
     )
