@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 # XLA hands a kernel its slice of the buffer without a copy, and Mosaic wants it at 256 bytes.
@@ -24,7 +25,8 @@ class Flat(NamedTuple):
 
     vectors: Any
     """None for an empty tree."""
-    kernels: tuple[Array, ...]
+    kernels: Any
+    """The tree, with None in the place of each vector."""
 
 
 Split = Callable[[Array, Sequence[tuple[int, int]]], list[Array]]
@@ -38,7 +40,8 @@ def _slices(buffer: Array, spans: Sequence[tuple[int, int]]) -> list[Array]:
 class Packing:
     """Converts between `Flat` and trees with the structure and shapes of `like`.
 
-    A CPU reads a kernel as Linen keeps it, so `on_cpu` none is transposed.
+    A CPU reads a kernel as Linen keeps it, so `on_cpu` none is transposed. An optimizer's slot may
+    have optax's `MaskedNode` for some of the kernels, or for all of the vectors.
     """
 
     def __init__(self, like: Any, *, on_cpu: bool = False) -> None:
@@ -48,37 +51,44 @@ class Packing:
 
     def pack(self, tree: Any) -> Flat:
         """NumPy arrays stay on the host."""
-        leaves = self._structure.flatten_up_to(tree)
-        if not leaves:
-            return Flat(None, ())
-        xp: Any = np if isinstance(leaves[0], np.ndarray) else jnp
-        vectors = [leaf for leaf in leaves if leaf.ndim == 1]
-        gaps = (xp.zeros(-len(vector) % _ALIGNMENT, vector.dtype) for vector in vectors)
-        pieces = itertools.chain(*zip(vectors, gaps, strict=True))
-        return Flat(
-            xp.concatenate([piece for piece in pieces if len(piece)]),
-            tuple(self._to_library_layout(leaf) for leaf in leaves if leaf.ndim > 1),
-        )
+        leaves = list(zip(self._structure.flatten_up_to(tree), self._shapes, strict=True))
+        kernels = (None if len(shape) == 1 else self._to_library_layout(x) for x, shape in leaves)
+        vectors = _joined([leaf for leaf, shape in leaves if len(shape) == 1])
+        return Flat(vectors, self._structure.unflatten(kernels))
 
     def unpack(self, flat: Flat, split: Split | None = None) -> Any:
         sizes = [shape[0] for shape in self._shapes if len(shape) == 1]
         starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-        vectors = iter((split or _slices)(flat.vectors, list(zip(starts, sizes, strict=False))))
-        kernels = iter(flat.kernels)
+        if isinstance(flat.vectors, optax.MaskedNode):
+            vectors = iter([flat.vectors] * len(sizes))
+        else:
+            vectors = iter((split or _slices)(flat.vectors, list(zip(starts, sizes, strict=False))))
+        kernels = zip(self._structure.flatten_up_to(flat.kernels), self._shapes, strict=True)
         return self._structure.unflatten(
-            next(vectors) if len(shape) == 1 else self._from_library_layout(next(kernels), shape)
-            for shape in self._shapes
+            next(vectors) if len(shape) == 1 else self._from_library_layout(kernel, shape)
+            for kernel, shape in kernels
         )
 
-    def _to_library_layout(self, kernel: Array) -> Array:
-        """A 1x1 convolution as a matrix, and a larger one as `[out, height, width, in]`."""
-        if kernel.ndim != 4:
+    def _to_library_layout(self, kernel: Any) -> Any:
+        """A convolution as a matrix: a 1x1 by its inputs, a larger `[out, height * width * in]`."""
+        if isinstance(kernel, optax.MaskedNode) or kernel.ndim != 4:
             return kernel
         if kernel.shape[:2] == (1, 1):
             return kernel[0, 0]
-        return kernel if self._on_cpu else kernel.transpose(3, 0, 1, 2)
+        return kernel if self._on_cpu else kernel.transpose(3, 0, 1, 2).reshape(kernel.shape[3], -1)
 
-    def _from_library_layout(self, kernel: Array, shape: tuple[int, ...]) -> Array:
-        if kernel.ndim == 4 and not self._on_cpu:
-            return kernel.transpose(1, 2, 3, 0)
-        return kernel.reshape(shape)
+    def _from_library_layout(self, kernel: Any, shape: tuple[int, ...]) -> Any:
+        if isinstance(kernel, optax.MaskedNode):
+            return kernel
+        if len(shape) != 4 or shape[:2] == (1, 1) or self._on_cpu:
+            return kernel.reshape(shape)
+        return kernel.reshape(shape[3], *shape[:3]).transpose(1, 2, 3, 0)
+
+
+def _joined(vectors: Sequence[Any]) -> Any:
+    if not vectors or isinstance(vectors[0], optax.MaskedNode):
+        return next(iter(vectors), None)
+    xp: Any = np if isinstance(vectors[0], np.ndarray) else jnp
+    gaps = (xp.zeros(-len(vector) % _ALIGNMENT, vector.dtype) for vector in vectors)
+    pieces = itertools.chain(*zip(vectors, gaps, strict=True))
+    return xp.concatenate([piece for piece in pieces if len(piece)])

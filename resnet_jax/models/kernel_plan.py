@@ -51,7 +51,7 @@ class KernelPlan:
     steps_in_flight: int
     """How many windows the host may run ahead of the device."""
     flat: bool
-    """Whether the state is in flat buffers, which only an elementwise optimizer cannot notice."""
+    """Whether the state is in flat buffers, which an optimizer with norms by layer would notice."""
     hopper: HopperPlan | None = None
     on_cpu: bool = False
 
@@ -122,7 +122,7 @@ def plan_kernels(
         return choice == "xla" or (large and rows >= _FOLD_FROM_ROWS_PER_CHANNEL * channels)
 
     launch_bound = work.small or bool(hopper and work.elements < _HOPPER_LAUNCH_BOUND_BELOW)
-    batch_bytes = 3 * config.batch_size * config.data.image_size**2
+    batch_bytes, optimizer = 3 * config.batch_size * config.data.image_size**2, config.optimizer
     return KernelPlan(
         name="hopper" if hopper else "reference" if choice == "reference" else "xla",
         folded_shapes=frozenset(shape for shape in shapes if folds(*shape)),
@@ -133,7 +133,7 @@ def plan_kernels(
         steps_in_flight=0
         if platform == "cpu"
         else min(_QUEUED_WINDOWS, 1 + _QUEUED_ELEMENTS // work.elements),
-        flat=choice != "reference" and config.optimizer.is_elementwise,
+        flat=choice != "reference" and (optimizer.is_elementwise or optimizer.name == "muon"),
         hopper=hopper,
         on_cpu=platform == "cpu",
     )

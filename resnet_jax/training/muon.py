@@ -27,7 +27,8 @@ def muon(
     """Adam takes the stem, the head and the vectors. The matmuls are in `dtype`."""
 
     def label(path: Any, leaf: Any) -> str:
-        return "adam" if jnp.ndim(leaf) < 2 or path[0].key in ("stem", "head") else "muon"
+        layer = next((key.key for key in path if isinstance(key, jax.tree_util.DictKey)), None)
+        return "adam" if jnp.ndim(leaf) < 2 or layer in ("stem", "head") else "muon"
 
     hidden = optax.chain(
         _orthogonal_momentum(momentum, dtype),
@@ -55,7 +56,7 @@ def _orthogonal_momentum(beta: Any, dtype: Any) -> optax.GradientTransformation:
 
 
 def _matrix(kernel: Array) -> Array:
-    """All of its inputs by its outputs."""
+    """All of its inputs by its outputs or, from flat buffers, the transpose."""
     return kernel.reshape(-1, kernel.shape[-1])
 
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from resnet_jax.kernels.exchange import mean_over_devices
-from resnet_jax.kernels.flat import Flat, Packing, Split
+from resnet_jax.kernels.flat import Packing, Split
 from resnet_jax.kernels.shards import Sharder, Shards
 from resnet_jax.training.state import TrainState
 
@@ -46,10 +46,10 @@ class Replicated:
 
     def shard(self, state: TrainState) -> TrainState:
         """A state of trees, in the form that the step works on."""
-        return _convert(state, dict, self.params.pack, self.stats.pack)
+        return _convert(state, self.params.pack, self.stats.pack)
 
     def unshard(self, sharded: TrainState) -> TrainState:
-        return _convert(sharded, Flat if self.flat else dict, self.params.unpack, self.stats.unpack)
+        return _convert(sharded, self.params.unpack, self.stats.unpack)
 
     def specs(self, sharded: TrainState) -> Any:
         """How it lies on the mesh, as a prefix of its tree."""
@@ -82,10 +82,10 @@ class ParameterServer(Replicated):
         self._sharder = Sharder(jax.eval_shape(self.params.pack, shapes["params"]), devices)
 
     def shard(self, state: TrainState) -> TrainState:
-        return _convert(super().shard(state), Flat if self.flat else dict, self._sharder.cut)
+        return _convert(super().shard(state), self._sharder.cut)
 
     def unshard(self, sharded: TrainState) -> TrainState:
-        return super().unshard(_convert(sharded, Shards, self._sharder.join))
+        return super().unshard(_convert(sharded, self._sharder.join))
 
     def specs(self, sharded: TrainState) -> Any:
         return jax.tree.map(
@@ -108,18 +108,20 @@ class ParameterServer(Replicated):
 
 def _convert(
     state: TrainState,
-    kind: type,
     params: Callable[[Any], Any],
     stats: Callable[[Any], Any] = lambda stats: stats,
 ) -> TrainState:
-    """The optimizer's slots are its outermost nodes of type `kind`. Its counters stay.
+    """The optimizer's slots are its nodes that are like the parameters. Its counters stay.
 
-    That holds for the elementwise optimizers, which alone get flat buffers or shards.
+    That holds for the optimizers that get flat buffers or shards.
     """
+
+    def is_slot(node: Any) -> bool:
+        like = state.params
+        return type(node) is type(like) and (not isinstance(node, dict) or set(node) == set(like))
+
     opt_state = jax.tree.map(
-        lambda node: params(node) if isinstance(node, kind) else node,
-        state.opt_state,
-        is_leaf=lambda node: isinstance(node, kind),
+        lambda node: params(node) if is_slot(node) else node, state.opt_state, is_leaf=is_slot
     )
     ema = state.ema and {
         "params": params(state.ema["params"]),

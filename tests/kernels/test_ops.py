@@ -150,8 +150,8 @@ def test_packing_gives_back_any_tree(seed):
     tree = {f"layer{i}": {"w": rng.standard_normal(shape)} for i, shape in enumerate(shapes)}
     packing = Packing(tree, on_cpu=seed % 2)
     flat = packing.pack(tree)
-    assert len(flat.kernels) == sum(len(shape) > 1 for shape in shapes)
-    assert all(kernel.ndim > 1 for kernel in flat.kernels)
+    ranks = [kernel.ndim for kernel in jax.tree.leaves(flat.kernels)]
+    assert (len(ranks), min(ranks)) == (sum(len(shape) > 1 for shape in shapes), 2)
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), packing.unpack(flat), tree)
 
 

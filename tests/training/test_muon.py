@@ -8,7 +8,8 @@ import pytest
 
 from resnet_jax.training.muon import muon
 from resnet_jax.training.optimizer import Hyperparameters, build_optimizer
-from resnet_jax.training.state import state_initializer
+from resnet_jax.training.sharding import Replicated
+from resnet_jax.training.state import TrainState, state_initializer
 from tests.training.small import small_config
 
 # Two alike, their transpose, a square one, and one of another rank with their matrix's shape.
@@ -50,6 +51,23 @@ def test_stacked_it_has_the_updates_and_the_state_of_optaxs(dtype, tolerance):
         assert np.linalg.norm(ours[name] - update) < tolerance * np.linalg.norm(update), name
     assert jax.tree.structure(state) == jax.tree.structure(their_state)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), state, their_state)
+
+
+def test_in_a_gpus_flat_buffers_it_gives_the_same_weights_and_state():
+    optimizer, params = muon(0.1, 0.9, 0.01, 0.02, jnp.float32), tree(0)
+    first = TrainState(params, {}, jax.device_get(optimizer.init(params)))
+
+    def stepped(layout):
+        state = layout.shard(first)
+        grads = layout.params.pack(tree(1))
+        updates, slots = optimizer.update(grads, state.opt_state, state.params)
+        after = state._replace(params=optax.apply_updates(state.params, updates), opt_state=slots)
+        return layout.unshard(after)
+
+    with jax.default_matmul_precision("highest"):
+        layouts = (Replicated(first.variables, flat=flat) for flat in (True, False))
+        flat, plain = (jax.jit(partial(stepped, layout))() for layout in layouts)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), flat, plain)
 
 
 def test_its_matmuls_are_by_shape_and_in_no_loop():
