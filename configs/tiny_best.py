@@ -1,9 +1,10 @@
-"""ResNet-50 from scratch on all of Tiny ImageNet, for the highest accuracy in ten minutes.
+"""ResNet-50 from scratch on all of Tiny ImageNet, for a higher accuracy within ten minutes.
 
     resnet-jax train --config tiny_best --data tiny-imagenet-200
 
-It is `tiny_fast` for longer, on larger images, and with Mixup and CutMix against the overfitting
-that already limits that one. Its accuracy and its time are unmeasured.
+It is `tiny_fast` for longer, with Mixup and CutMix against the overfitting that limits that one.
+docs/results.md has its accuracy and time. Ten minutes of an H200 have room for `--epochs 160`,
+which is unmeasured.
 """
 
 from resnet_jax.config import (
@@ -19,16 +20,16 @@ from resnet_jax.config import (
 def get_config() -> Config:
     return Config(
         batch_size=512,
-        epochs=120,
+        epochs=60,
         precision="bf16",
         label_smoothing=0.1,
         model=ModelConfig(name="resnet50", zero_init_residual=True),
         data=DataConfig(
-            image_size=64, val_image_size=192, crop="pad", padding=8, synthetic_classes=200
+            image_size=64, val_image_size=160, crop="pad", padding=8, synthetic_classes=200
         ),
-        resizing=ResizingConfig(start=128, end=192, until=0.77),
-        augment=AugmentConfig(trivial=True, erase=0.25, mixup=0.2, cutmix=1.0),
+        resizing=ResizingConfig(start=96, end=160, until=0.7),
+        augment=AugmentConfig(trivial=True, mixup=0.2, cutmix=1.0),
         optimizer=OptimizerConfig(
-            name="muon", lr=0.004, momentum=0.85, weight_decay=0.25, warmup_epochs=2, ema=0.999
+            name="muon", lr=0.004, momentum=0.85, weight_decay=0.35, warmup_epochs=2, ema=0.998
         ),
     )
