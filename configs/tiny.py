@@ -2,7 +2,7 @@
 
     python -m resnet_jax.main --config configs/tiny.py --data tiny-imagenet-200
 
-Its step's measured 14,418 images/s on one H200 imply about six minutes for the 50 epochs. Its
+Its step's measured 14,305 images/s on one H200 imply about six minutes for the 50 epochs. Its
 accuracy on the whole set is unmeasured.
 """
 
