@@ -36,8 +36,9 @@ from resnet_jax.training.state import TrainState
 # Eight are prefetched or held by queued programs. Four of training wait through validation.
 _WINDOWS_ALIVE = 12
 _FRAGMENTATION = 1.02
-# Of the first stage's narrow tensor. Autotuning holds a few wide ones, and cuDNN's workspace.
-_AUTOTUNED_COPIES = 48
+# Bounds, in the first stage's narrow tensor. Autotuning holds a few wide ones and a workspace.
+# A step takes 1 to 3 for each layer, and needs no fence where it has room twice.
+_COPIES_TO_AUTOTUNE, _COPIES_FOR_A_LAYER = 48, 8
 # On an H200, overlapping kernels gain Inception 3 (95 layers) 4%, and cost Inception 4 (150) 14%.
 _OVERLAP_UP_TO_LAYERS = 100
 
@@ -109,25 +110,23 @@ class TrainStep(MeshStep):
         if not (self.memory or self.members):
             likely = first_plan(self.config, self.platform, self.mesh.size)
         earlier = sorted(sizes - {self.config.train_size, *self._programs})
-        together = self._can_autotune(len(earlier) + 2)
+        together = self._has_room_for(len(earlier) + 2)
         with futures.ThreadPoolExecutor(len(earlier) + 3 if together else 1, "compile") as pool:
             unshard = pool.submit(lambda: self._unshard.lower(state).compile())
             pool.submit(self.compile_evaluation)  # if it fails, it does so again below, or fits
             self.lower(state, likely)
             last = pool.submit(self.compile, state)
-            steps, begun = [], []
+            steps, begun = {}, {}
             for size in earlier:
-                steps.append(step := self._at_size(size))
+                steps[size] = step = self._at_size(size)
                 step.lower(state, likely)
                 if together:
-                    begun.append(pool.submit(step._compile, state, likely))
+                    begun[size] = pool.submit(step._compile, state, likely)
             last.result()
             unshard.result()
-        if together and self.memory_plan == likely:
-            programs = [future.result() for future in begun]
-        else:
-            programs = [step._compile(state, self.memory_plan) for step in steps]
-        for size, step, program in zip(earlier, steps, programs, strict=True):
+        for size, step in steps.items():
+            is_done = together and self.memory_plan == likely and not begun[size].exception()
+            program = begun[size].result() if is_done else step._compile(state, self.memory_plan)
             self._programs[size] = step._with_fixed_inputs(program)
         self.compile_evaluation()
         jax.block_until_ready(self.unshard(state))
@@ -181,11 +180,16 @@ class TrainStep(MeshStep):
         own = limit_bytes(self.config, self.mesh) or math.inf
         return -largest_of_all_processes([-own])[0]
 
-    def _can_autotune(self, programs: int) -> bool:
-        """Whether so many surely fit at once. The size of a user's layers is not known."""
+    @property
+    def _layers(self) -> int:
+        return sum(leaf.ndim > 1 for leaf in jax.tree.leaves(self.shapes["params"]))
+
+    def _has_room_for(self, programs: int) -> bool:
+        """To autotune at once, and beside the step. The size of a user's layers is not known."""
         elements = work_of(self.config, self.platform, self.mesh.size).elements
-        each = _AUTOTUNED_COPIES * elements * np.dtype(self._precision.dtype).itemsize
-        return max(self.members, 1) * programs * each < self._limit and not self.config.model.build
+        narrow = max(self.members, 1) * elements * np.dtype(self._precision.dtype).itemsize
+        copies = programs * _COPIES_TO_AUTOTUNE + self._layers * _COPIES_FOR_A_LAYER
+        return copies * narrow < self._limit and not self.config.model.build
 
     def _advice(self) -> contextlib.AbstractContextManager[None]:
         return kernel_advice() if self.plan.hopper else contextlib.nullcontext()
@@ -225,7 +229,6 @@ class TrainStep(MeshStep):
         lowered = self.lower(state, memory)
         del self._lowered[memory]
         fused = bool(self.plan.hopper and self.plan.hopper.passes)  # XLA has only small kernels
-        layers = sum(leaf.ndim > 1 for leaf in jax.tree.leaves(self.shapes["params"]))
         is_small = work_of(self.config, self.platform, self.mesh.size).small
         with self._advice():
             return compile_program(
@@ -233,7 +236,7 @@ class TrainStep(MeshStep):
                 self.mesh,
                 library_matmuls=self.plan.name != "reference",
                 one_graph=self.plan.launch_bound and memory == MemoryPlan(),
-                overlap=is_small or (not fused and layers <= _OVERLAP_UP_TO_LAYERS),
+                overlap=is_small or (not fused and self._layers <= _OVERLAP_UP_TO_LAYERS),
                 tune_fusions=not fused,
                 deterministic=self.config.deterministic,
                 graphs=graphs,

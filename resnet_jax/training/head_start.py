@@ -58,7 +58,8 @@ def compile_while_indexing(config: Config, cluster: Cluster, begun: RunRecord | 
             step = TrainStep(config, classes, mesh, objective=objective)
             if cluster.share(indexer and not child.wait([indexer], _PATIENCE_SECONDS)):
                 log.info(f"Compiling while {root} is indexed...")
-                sizes = [size_in_epoch(config, epoch) for epoch in range(config.epochs)]
+                epochs = range(len(begun.history) if begun else 0, config.epochs)
+                sizes = [size_in_epoch(config, epoch) for epoch in epochs]
                 step.compile_run(step.shard(step.initial_state()), sizes)
         if indexer:
             child.wait([indexer])

@@ -4,7 +4,9 @@ import ctypes
 import os
 import random
 import re
+import threading
 import types
+from unittest.mock import Mock
 
 import flax.linen as nn
 import jax
@@ -22,6 +24,7 @@ from resnet_jax.models.fast_layers import FastLayers
 from resnet_jax.models.fused_resnet import Bottleneck, Stage
 from resnet_jax.models.remat import Remat
 from resnet_jax.profiling import hlo
+from resnet_jax.recipes import load_recipe
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.memory import MemoryEstimate, MemoryPlan, MemoryUse, choose_plan
 from tests.compare import assert_trees_close, relative_error
@@ -206,3 +209,24 @@ def test_a_limit_is_taken_in_one_piece_whatever_the_user_has_set(share_at_start,
     assert share_at_start(80, 12, preallocates)
     assert not share_at_start(80, 0, preallocates)
     assert not preallocates()
+
+
+@pytest.mark.parametrize(("limit_gib", "together"), [(70, True), (16, False)])
+def test_programs_compile_side_by_side_only_with_room_to_spare(monkeypatch, limit_gib, together):
+    """The step of 512 images at 160 px needs 7.3 GiB. One that fails beside others tries alone."""
+    config = override(load_recipe("tiny_fast"), {"memory.limit_gib": limit_gib})
+    shapes = {"params": {f"{n}": np.ones((1, 1), "f") for n in range(54)}, "batch_stats": {}}
+    monkeypatch.setattr("resnet_jax.training.mesh_step.kept_shapes", lambda *_: shapes)
+    step, threads = TrainStep(config, 200, data_mesh(512, 1)), []
+
+    def compile_earlier(*_):
+        threads.append(threading.current_thread())
+        if threads[-1] != threading.main_thread():
+            raise MemoryError
+
+    for name in ("lower", "compile", "compile_evaluation", "unshard", "_with_fixed_inputs"):
+        monkeypatch.setattr(TrainStep, name, lambda *_: None)
+    monkeypatch.setattr(TrainStep, "_compile", compile_earlier)
+    step._unshard = Mock()
+    assert 96 in step.compile_run(None, [96])
+    assert [thread == threading.main_thread() for thread in threads] == [False] * together + [True]
