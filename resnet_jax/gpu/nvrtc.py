@@ -63,7 +63,10 @@ def compile_ptx(source: Path, constants: Constants, compute_capability: str) -> 
 
 
 def preload(ptx: str, device: Any) -> None:
-    """Have the driver compile it into its own cache, with the option that XLA will give."""
+    """Have the driver compile it into its own cache, with the option that XLA will give.
+
+    The driver loads a module lazily, so this one takes none of the card's memory.
+    """
     context, module = ctypes.c_void_p(), ctypes.c_void_p()
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device.local_hardware_id)
     _call("cuCtxSetCurrent", context)

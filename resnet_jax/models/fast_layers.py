@@ -103,7 +103,7 @@ class FastLayers:
                 ends = np.cumsum([convs[n].features for n in numbers])
                 parts = jnp.split(y, ends[:-1], axis=-1) if len(numbers) > 1 else [y]
             with jax.named_scope(f"norm{numbers[0]}"):
-                batch = None if epsilon is None else self._moments(y)
+                batch = None if epsilon is None else self._merged_moments(y)
             for n, part, end in zip(numbers, parts, ends, strict=True):
                 own = batch and Moments(*(each[end - convs[n].features : end] for each in batch))
                 outputs[n] = self._finish(part, n, convs[n], held[n], epsilon, own)
@@ -123,8 +123,11 @@ class FastLayers:
     def _average(self, x: Array, average: Average) -> Array:
         return average(widen(x)).astype(x.dtype)
 
-    def _moments(self, x: Array) -> Moments | None:
-        """None leaves them to each norm, which XLA fuses with the slice that it reads."""
+    def _moments(self, x: Array) -> Moments:
+        return moments(jax.lax.stop_gradient(x), self.axis)
+
+    def _merged_moments(self, x: Array) -> Moments | None:
+        """Of several convolutions at once. XLA does better with each one's slice."""
         return None
 
     def _norm_relu(
@@ -154,7 +157,7 @@ class FastLayers:
                 return (self._bias_relu if conv.relu else add_bias)(y, held.bias)
 
         def op(x: Array, scale: Array, bias: Array, axis: str | None) -> tuple[Array, Moments]:
-            batch = known or self._moments(x) or moments(jax.lax.stop_gradient(x), axis)
+            batch = known or self._moments(x)
             if conv.pool:
                 pool = partial(norm_relu_pool, window=conv.pool, unpool=self._unpool)
                 return pool(x, scale, bias, axis, batch, epsilon=epsilon)

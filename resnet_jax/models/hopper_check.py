@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from resnet_jax.cluster.child import Child, ChildDied
 from resnet_jax.errors import RunError, card_seems_taken, lacks_memory, summarise
@@ -24,6 +25,7 @@ from resnet_jax.gpu.compiler import compile_program
 from resnet_jax.gpu.devices import PREALLOCATE, PRECISIONS, data_mesh
 from resnet_jax.kernels.hopper import fusions
 from resnet_jax.kernels.hopper.cuda import pool, split, sums
+from resnet_jax.kernels.hopper.fusions import Operands
 from resnet_jax.kernels.hopper.table import TileTable
 from resnet_jax.kernels.max_pool import Window, max_pool
 from resnet_jax.models.fast_layers import FastLayers
@@ -162,13 +164,16 @@ def _distances_beside(precision: str, device: Any) -> dict[tuple[str, str], floa
         (y, back), (wanted, plain_back) = jax.vjp(pools, x), jax.vjp(plain_pools, x)
         flat = x.ravel().astype(np.float32)
         vectors = jnp.concatenate(split.split(flat, [(0, 64), (64, flat.size - 64)]))
-        rows = fusions.Operands(addend=x.reshape(-1, x.shape[-1]))
-        ours, plain = sums.run(2, fusions.MOMENTS, rows), fusions.reference(fusions.MOMENTS, rows)
-        return {
-            "pool": (back(y)[0], plain_back(wanted)[0]),
-            "sums": (jnp.stack(ours.sums), jnp.stack(plain.sums)),
-            "split": (vectors, flat),
-        }
+        found = {"pool": (back(y)[0], plain_back(wanted)[0]), "split": (vectors, flat)}
+        rows = x.reshape(-1, x.shape[-1])
+        for fusion, operands in (
+            (fusions.MOMENTS, Operands(addend=rows)),
+            (fusions.NORM_SUMS, Operands(addend=rows, other=rows, vectors=(flat[:16],) * 3)),
+            (fusions.RELU_BACK, Operands(addend=rows, other=jnp.maximum(rows, 0))),
+        ):
+            both = sums.run(2, fusion, operands), fusions.reference(fusion, operands)
+            found[fusion.name] = ravel_pytree(both[0])[0], ravel_pytree(both[1])[0]
+        return found
 
     x = np.random.default_rng(0).standard_normal((2, 9, 9, 16)).astype(PRECISIONS[precision].dtype)
     found = jax.jit(pairs)(jax.device_put(x, device))

@@ -156,6 +156,9 @@ class HopperLayers(FastLayers):
     def _moments(self, x: Array) -> Moments:
         return norm.moments(self._sums, x, self.axis)
 
+    def _merged_moments(self, x: Array) -> Moments:
+        return self._moments(x)
+
     def _norm_relu(
         self, x: Array, scale: Array, bias: Array, batch: Moments, axis: str | None
     ) -> Array:
