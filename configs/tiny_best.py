@@ -2,9 +2,9 @@
 
     resnet-jax train --config tiny_best --data tiny-imagenet-200
 
-It is `tiny_fast` for longer, with Mixup and CutMix against the overfitting that limits that one.
-docs/results.md has its accuracy and time. Ten minutes of an H200 have room for `--epochs 160`,
-which is unmeasured.
+It is `tiny_fast` for longer and with less decay. Mixup and CutMix replace erasing, against the
+overfitting that limits that one. docs/results.md has its accuracy and time. Ten minutes of an H200
+have room for `--epochs 160`, which is unmeasured.
 """
 
 from resnet_jax.config import (
