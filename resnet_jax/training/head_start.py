@@ -25,7 +25,7 @@ from resnet_jax.storage import paths
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.objective import Objective
 from resnet_jax.training.record import RunRecord
-from resnet_jax.training.resizing import size_in_epoch
+from resnet_jax.training.resizing import sizes_from
 from resnet_jax.training.selection import label_columns
 
 _PATIENCE_SECONDS = 3
@@ -58,9 +58,8 @@ def compile_while_indexing(config: Config, cluster: Cluster, begun: RunRecord | 
             step = TrainStep(config, classes, mesh, objective=objective)
             if cluster.share(indexer and not child.wait([indexer], _PATIENCE_SECONDS)):
                 log.info(f"Compiling while {root} is indexed...")
-                epochs = range(len(begun.history) if begun else 0, config.epochs)
-                sizes = [size_in_epoch(config, epoch) for epoch in epochs]
-                step.compile_run(step.shard(step.initial_state()), sizes)
+                sizes = sizes_from(config, len(begun.history) if begun else 0)
+                step.compile_run(step.shard(step.initial_state()), sizes.values())
         if indexer:
             child.wait([indexer])
 

@@ -8,7 +8,7 @@ from resnet_jax.gpu.tracing import annotate
 from resnet_jax.training.batches import TrainBatches
 from resnet_jax.training.compile import TrainStep
 from resnet_jax.training.preemption_sync import Preempted, PreemptionSync
-from resnet_jax.training.resizing import size_in_epoch
+from resnet_jax.training.resizing import sizes_from
 from resnet_jax.training.run import Run
 
 
@@ -20,8 +20,7 @@ def fit(step: TrainStep, run: Run, preemption: PreemptionHandler) -> None:
 
     with TrainBatches(run.windows(step), step, sync.stop_if_alone) as batches:
         # All is compiled now, so that no compiler stands between a signal and the save.
-        began, epochs = time.perf_counter(), range(run.epochs_done, run.config.epochs)
-        sizes = {epoch: size_in_epoch(run.config, epoch) for epoch in epochs}
+        began, sizes = time.perf_counter(), sizes_from(run.config, run.epochs_done)
         train_steps = step.compile_run(state, sizes.values())
 
         with run.monitored(step, time.perf_counter() - began) as trace, preemption.guarded():

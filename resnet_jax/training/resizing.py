@@ -16,6 +16,11 @@ def size_in_epoch(config: Config, epoch: int) -> int:
     return resizing.start + (last - resizing.start) * (epoch * rises // early_epochs) // rises
 
 
+def sizes_from(config: Config, first_epoch: int) -> dict[int, int]:
+    """Of each epoch that is still to come."""
+    return {epoch: size_in_epoch(config, epoch) for epoch in range(first_epoch, config.epochs)}
+
+
 def resize(images: Array, size: int) -> Array:
     """Float images `[batch, side, side, 3]`, with the loader's antialiased bilinear filter."""
     shape = (len(images), size, size, 3)
