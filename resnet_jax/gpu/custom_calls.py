@@ -30,6 +30,7 @@ def compiling_kernels(lowered: jax.stages.Lowered, device: Any) -> Iterator[None
     calls = custom_calls(lowered)
     if kernels := mosaic.distinct_kernels(calls[mosaic.TARGET]):
         mosaic.find_runtime()
+    # From the back, since XLA starts from the front.
     jobs = [functools.partial(mosaic.compile_kernel, each, device) for each in reversed(kernels)]
     codes = {ptx.code_of(call) for call in calls[PTX_TARGET]}
     jobs += [functools.partial(nvrtc.preload, code, device) for code in codes]

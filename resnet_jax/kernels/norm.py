@@ -126,7 +126,7 @@ def parameter_gradients(x: Array, dy: Array, batch: Moments) -> tuple[Array, Arr
 def through_moments(
     batch: Moments, dscale: Array, dbias: Array, rows: int, axis: str | None
 ) -> tuple[Array, Array]:
-    """For a kernel that does `input_gradient`: the slope in `x - mean`, and the offset."""
+    """What the moments add to `input_gradient`: the slope in `x - mean`, and the offset."""
     inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
     return average((dscale * inverse_std / rows, dbias / rows), axis)
 
@@ -135,10 +135,9 @@ def input_gradient(
     x: Array, dy: Array, batch: Moments, scale: Array, dscale: Array, dbias: Array
 ) -> Array:
     """The gradient of `x`, with its paths through the mean and the variance."""
-    rows = x.size // x.shape[-1]
-    inverse_std = jax.lax.rsqrt(batch.var + EPSILON)
-    through = (widen(x) - batch.mean) * (inverse_std * dscale / rows) + dbias / rows
-    return ((widen(dy) - through) * (scale * inverse_std)).astype(x.dtype)
+    slope, offset = through_moments(batch, dscale, dbias, x.size // x.shape[-1], None)
+    through = (widen(x) - batch.mean) * slope + offset
+    return ((widen(dy) - through) * (scale * jax.lax.rsqrt(batch.var + EPSILON))).astype(x.dtype)
 
 
 @jax.custom_jvp

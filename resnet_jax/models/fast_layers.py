@@ -130,10 +130,8 @@ class FastLayers:
         """Of several convolutions at once. XLA does better with each one's slice."""
         return None
 
-    def _norm_relu(
-        self, x: Array, scale: Array, bias: Array, batch: Moments, axis: str | None
-    ) -> Array:
-        return batch_norm(x, scale, bias, relu=True, axis=axis, batch=batch)[0]
+    def _norm_relu(self, x: Array, scale: Array, bias: Array, batch: Moments) -> Array:
+        return batch_norm(x, scale, bias, relu=True, axis=self.axis, batch=batch)[0]
 
     def _bias_relu(self, x: Array, bias: Array) -> Array:
         return relu(add_bias(x, bias))
@@ -161,7 +159,7 @@ class FastLayers:
             if conv.pool:
                 pool = partial(norm_relu_pool, window=conv.pool, unpool=self._unpool)
                 return pool(x, scale, bias, axis, batch, epsilon=epsilon)
-            return self._norm_relu(x, scale, bias, with_epsilon(batch, epsilon), axis), batch
+            return self._norm_relu(x, scale, bias, with_epsilon(batch, epsilon)), batch
 
         return NormVariables(conv.features, self.axis, name=f"norm{number}")(y, op)
 

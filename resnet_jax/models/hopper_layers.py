@@ -159,10 +159,8 @@ class HopperLayers(FastLayers):
     def _merged_moments(self, x: Array) -> Moments:
         return self._moments(x)
 
-    def _norm_relu(
-        self, x: Array, scale: Array, bias: Array, batch: Moments, axis: str | None
-    ) -> Array:
-        return norm.activate(self._sums, axis, x, batch, scale, bias)
+    def _norm_relu(self, x: Array, scale: Array, bias: Array, batch: Moments) -> Array:
+        return norm.activate(self._sums, self.axis, x, batch, scale, bias)
 
     def _bias_relu(self, x: Array, bias: Array) -> Array:
         return norm.bias_relu(self._sums, x, bias)

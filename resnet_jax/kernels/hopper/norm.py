@@ -3,9 +3,9 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
+from resnet_jax.kernels.conv import add_bias
 from resnet_jax.kernels.hopper.fusions import (
     ACTIVATE,
     MOMENTS,
@@ -15,7 +15,7 @@ from resnet_jax.kernels.hopper.fusions import (
     Operands,
     Run,
 )
-from resnet_jax.kernels.norm import EPSILON, Moments, moments_from_sums, through_moments
+from resnet_jax.kernels.norm import EPSILON, Moments, moments_from_sums, relu, through_moments
 
 
 def rows_of(x: Array) -> Array:
@@ -80,8 +80,8 @@ def slopes(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def bias_relu(run: Run, x: Array, bias: Array) -> Array:
-    """In the type of `x`, in which cuDNN adds it to its convolution."""
-    return jnp.maximum(x + bias.astype(x.dtype), 0)
+    """Its gradient and the bias's are one pass."""
+    return relu(add_bias(x, bias))
 
 
 def _bias_relu_backward(run: Run, y: Array, dy: Array) -> tuple[Array, Array]:
